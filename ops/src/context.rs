@@ -23,6 +23,13 @@ impl Inputs<'_> {
         self.indexes.len()
     }
 
+    /// Whether the op was given this input. An optional one may be left off the end, or have the empty name.
+    #[inline]
+    pub fn has_input(&self, index: usize) -> bool {
+        // SAFETY: the op is an outstanding read of the slot while `self` lives, and taking needs `&mut self`.
+        self.slot(index).is_some_and(|slot| unsafe { slot.get() }.is_set())
+    }
+
     #[inline]
     fn slot(&self, index: usize) -> Option<&Slot> {
         Some(&self.slots[*self.indexes.get(index)? as usize])

@@ -66,6 +66,7 @@ pub struct Schema {
     required_in_place: Vec<(usize, usize)>,
     args: Vec<DeclaredArg>,
     on_gpu: bool,
+    is_pure: bool,
     host_inputs: Vec<usize>,
     /// An input that is on the host only where a flag is set, and that flag.
     flagged_host_input: Option<(usize, &'static str)>,
@@ -84,6 +85,7 @@ impl Schema {
             required_in_place: Vec::new(),
             args: Vec::new(),
             on_gpu: false,
+            is_pure: false,
             host_inputs: Vec::new(),
             flagged_host_input: None,
             host_outputs: Vec::new(),
@@ -123,6 +125,12 @@ impl Schema {
     /// Declares an argument that must be given.
     pub fn required_arg(mut self, name: impl Into<Cow<'static, str>>, kind: ArgKind) -> Schema {
         self.args.push(DeclaredArg { name: name.into(), kind, required: true });
+        self
+    }
+
+    /// Says that the outputs follow from the inputs alone, so that the op may be folded or dropped.
+    pub(crate) fn pure(mut self) -> Schema {
+        self.is_pure = true;
         self
     }
 
@@ -198,6 +206,8 @@ pub trait SchemaInternals {
     fn counts(&self) -> (String, String);
     /// Each declared argument, with its kind and whether it is required.
     fn declared_args(&self) -> impl Iterator<Item = (&str, ArgKind, bool)>;
+    /// Whether the op may be folded or dropped.
+    fn is_pure(&self) -> bool;
     /// Whether the op can run on a GPU.
     fn runs_on_gpu(&self) -> bool;
     /// Whether this input stays on the host when the op is on a GPU.
@@ -230,6 +240,10 @@ impl SchemaInternals for Schema {
 
     fn declared_args(&self) -> impl Iterator<Item = (&str, ArgKind, bool)> {
         self.args.iter().map(|arg| (&*arg.name, arg.kind, arg.required))
+    }
+
+    fn is_pure(&self) -> bool {
+        self.is_pure
     }
 
     fn runs_on_gpu(&self) -> bool {

@@ -16,7 +16,7 @@ pub(super) fn register(registry: &mut Registry) {
         ("Mul", Operator::Mul, "Multiplies two tensors element by element, with broadcasting."),
         ("Div", Operator::Div, "Divides the first tensor by the second, with broadcasting."),
     ] {
-        let schema = Schema::new(2..=2, 1..=1).summary(summary).on_gpu().in_place(0, 0);
+        let schema = Schema::new(2..=2, 1..=1).summary(summary).pure().on_gpu().in_place(0, 0);
         let schema = if operator == Operator::Div { schema } else { schema.in_place(1, 0) };
         let schema = schema.arg("broadcast", ArgKind::Int).arg("axis", ArgKind::Int);
         registry.add(name, schema.arg("axis_str", ArgKind::Text).arg("order", ArgKind::Text), move |spec| {
