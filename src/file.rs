@@ -4,8 +4,7 @@ use std::fs::{self, File};
 use std::io::{self, BufReader, BufWriter, Cursor, Read, Seek, Write};
 use std::path::Path;
 
-pub(crate) trait Source: Read + Seek {}
-impl<T: Read + Seek> Source for T {}
+pub(crate) use ringmail_graph::import::Source;
 
 pub(crate) trait Sink: Write + Seek {}
 impl<T: Write + Seek> Sink for T {}

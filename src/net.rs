@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use ringmail_actors::{LoadedNet, RunRequest};
 use ringmail_devices::ValueInternals;
+use ringmail_graph::TensorType;
 
 use crate::batch::Batcher;
 use crate::{
@@ -20,6 +21,8 @@ struct Inner {
     workspace: Workspace,
     /// The position of each input, or `None` for one that is accepted but not used.
     inputs: HashMap<Arc<str>, Option<usize>>,
+    /// What the net declares of each input, by position.
+    input_types: Vec<Option<TensorType>>,
     output_names: Arc<[Arc<str>]>,
 }
 
@@ -37,7 +40,9 @@ impl Net {
             .chain(plan.inputs.iter().enumerate().map(|(position, port)| (port.name.clone(), Some(position))))
             .collect();
         let output_names = plan.outputs.iter().map(|port| port.name.clone()).collect();
-        Net(Arc::new(Inner { loaded, batcher, workspace, inputs, output_names }))
+        let input_types =
+            plan.inputs.iter().map(|port| plan.program.net.input_types.get(&*port.name).cloned()).collect();
+        Net(Arc::new(Inner { loaded, batcher, workspace, inputs, input_types, output_names }))
     }
 
     /// Begins a run. Give it its inputs, then `.await` it or `.wait()`.
@@ -119,7 +124,13 @@ impl Run<'_> {
     /// Gives an input: a [`Tensor`](crate::Tensor), a [`Value`] or any other Rust value. It is moved, not copied.
     pub fn input(mut self, name: &str, value: impl Any + Send + Sync) -> Self {
         match self.net.0.inputs.get(name) {
-            Some(Some(position)) => self.request.inputs[*position] = Value::new(value),
+            Some(Some(position)) => {
+                self.request.inputs[*position] = Value::new(value);
+                let declared = self.net.0.input_types[*position].as_ref();
+                if let Some(Err(why)) = declared.map(|declared| declared.check(&self.request.inputs[*position])) {
+                    self.mistake.get_or_insert(Error::new(ErrorKind::BadInput, format!("the input `{name}` {why}")));
+                }
+            }
             Some(None) => {}
             None => self.mistake = self.mistake.or_else(|| Some(self.net.unknown_input(name))),
         }

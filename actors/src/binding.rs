@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use ringmail_devices::{Device, ErrorKind, Failure, Value};
+use ringmail_devices::{Device, ErrorKind, Failure, Value, ValueInternals};
 use ringmail_graph::Plan;
 use ringmail_ops::{Host, SerialHost, exec};
 
@@ -55,7 +55,8 @@ impl Binding {
                 Some(old) => folded.outputs.iter().map(|slot| old.values[slot].clone()).collect(),
                 None => {
                     changed.extend(&folded.outputs);
-                    let inputs: Vec<_> = folded.inputs.iter().map(|slot| values[slot].clone()).collect();
+                    let value = |slot| values.get(slot).cloned().unwrap_or(Value::UNSET);
+                    let inputs: Vec<_> = folded.inputs.iter().map(value).collect();
                     let outputs =
                         exec::contain_panic(|| exec::call(folded.op.as_ref(), 0, &inputs, folded.outputs.len(), host));
                     outputs.map_err(|error| {

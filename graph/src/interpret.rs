@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use ringmail_devices::{DType, ErrorKind, Failure, Value};
+use ringmail_devices::{DType, ErrorKind, Failure, Value, ValueInternals};
 use ringmail_ops::exec::{self, Later, Started};
 use ringmail_ops::{OpError, OpErrorInternals, OpResult, Registry, SerialHost, mix_seed};
 
@@ -57,8 +57,8 @@ impl Interpreter<'_> {
         host: &SerialHost,
     ) -> OpResult<Option<&'n Net>> {
         let read = |position: usize| {
-            let value = def.inputs.get(position).and_then(|name| blobs.get(name));
-            value.cloned().ok_or_else(|| OpError::input(position, "has no value"))
+            let value = |name: &String| blobs.get(name).cloned().or(name.is_empty().then_some(Value::UNSET));
+            def.inputs.get(position).and_then(value).ok_or_else(|| OpError::input(position, "has no value"))
         };
         if let OpKind::If(branches) = &def.kind {
             return Ok(Some(&branches[branch_taken(&read(0)?)?]));

@@ -9,6 +9,8 @@ mod net;
 pub mod plan;
 pub mod program;
 pub mod rewrite;
+mod tensor_type;
 
 pub use net::{Net, NetType, OpDef, OpKind};
 pub use plan::{Plan, Request};
+pub use tensor_type::{Dimension, TensorType};

@@ -1,11 +1,14 @@
 //! A net as its author wrote it: a list of ops over named blobs.
 
+use std::collections::HashMap;
 use std::fmt;
 use std::str::FromStr;
 use std::sync::Arc;
 
 use ringmail_devices::Device;
 use ringmail_ops::{Args, Op, Schema};
+
+use crate::TensorType;
 
 /// How freely a net's ops may overlap. The answer is the same for all.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -53,6 +56,8 @@ pub struct Net {
     pub args: Args,
     /// The blobs declared to come from outside, weights included.
     pub external_inputs: Vec<String>,
+    /// What some of those must be, when a run is given them.
+    pub input_types: HashMap<String, TensorType>,
     /// The blobs declared as results.
     pub external_outputs: Vec<String>,
     /// The ops, in order.
@@ -65,6 +70,8 @@ pub enum OpKind {
     /// Whatever is registered under its type.
     #[default]
     Registered,
+    /// Whatever is registered under this type. The op's own is what its file calls it.
+    RegisteredAs(&'static str),
     /// An op that was given as a value, such as a closure.
     Given(Arc<dyn Op>, Arc<Schema>),
     /// Runs the first net if its first input is true, else the second. Both see the blobs of the outer net.
@@ -80,7 +87,7 @@ pub struct OpDef {
     pub name: String,
     /// What the op does.
     pub kind: OpKind,
-    /// The blobs it reads.
+    /// The blobs it reads. The empty name is an optional input that is absent.
     pub inputs: Vec<String>,
     /// The blobs it writes.
     pub outputs: Vec<String>,

@@ -23,11 +23,13 @@ fn for_each_op(ops: &mut [OpDef], visit: &mut impl FnMut(&mut OpDef)) {
 }
 
 fn add_prefix(graph: &mut Graph, prefix: &str) {
-    let Net { ops, external_inputs, device, .. } = &mut graph.net;
-    let add = |name: &mut String| name.insert_str(0, prefix);
+    let Net { ops, external_inputs, input_types, device, .. } = &mut graph.net;
+    // The empty name stands for an absent input, or for an op with no name.
+    let add = |name: &mut String| name.insert_str(0, if name.is_empty() { "" } else { prefix });
+    *input_types = input_types.drain().map(|(name, declared)| (format!("{prefix}{name}"), declared)).collect();
     for_each_op(ops, &mut |def| {
         def.inputs.iter_mut().chain(&mut def.outputs).chain(&mut def.control_inputs).for_each(add);
-        Some(&mut def.name).filter(|name| !name.is_empty()).into_iter().for_each(add);
+        add(&mut def.name);
         def.device = def.device.or(*device);
     });
     external_inputs
@@ -59,6 +61,7 @@ impl Graph {
         add_prefix(&mut part, &prefix);
         self.net.ops.extend(part.net.ops);
         self.net.external_inputs.extend(part.net.external_inputs);
+        self.net.input_types.extend(part.net.input_types);
         self.inputs.extend(part.inputs);
         self.state.extend(part.state);
         self.inits.extend(part.inits);

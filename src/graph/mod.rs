@@ -104,12 +104,15 @@ impl Graph {
         Graph::default()
     }
 
-    /// Reads a Caffe2 `NetDef`, text or binary.
+    /// Reads an ONNX model, or a Caffe2 `NetDef` in text or binary. They are told apart by content.
+    ///
+    /// A model's initializers become its [`state`](Self::state). One that needs what is not supported is refused, with
+    /// a list of all that is missing.
     pub fn open(path: impl AsRef<Path>) -> Result<Graph> {
         let source = path.as_ref().display().to_string();
         let in_file = |error: &dyn fmt::Display| Error::new(ErrorKind::File, format!("{source}: {error}"));
-        let bytes = std::fs::read(&path).map_err(|error| in_file(&error))?;
-        let graph = Graph::from_bytes(bytes).map_err(|error| in_file(&error))?;
+        let (mut content, _) = crate::file::open(path.as_ref()).map_err(|error| in_file(&error))?;
+        let graph = Graph::read(&mut *content, Some(path.as_ref())).map_err(|error| in_file(&error))?;
         Ok(Graph { source: Some(source), ..graph })
     }
 
@@ -119,10 +122,16 @@ impl Graph {
         Pending::new(false, move || Graph::open(path))
     }
 
-    /// Reads the content of a file that [`open`](Self::open) would take.
+    /// Reads the content of a file that [`open`](Self::open) would take. A model with external data needs its file.
     pub fn from_bytes(bytes: impl AsRef<[u8]>) -> Result<Graph> {
-        let net = import::read_net(bytes.as_ref()).map_err(|error| Error::new(ErrorKind::File, error))?;
-        Ok(Graph { net, ..Graph::default() })
+        Graph::read(&mut std::io::Cursor::new(bytes.as_ref()), None)
+    }
+
+    fn read(content: &mut dyn import::Source, path: Option<&Path>) -> Result<Graph> {
+        let import::Imported { net, state } =
+            import::read(content, path).map_err(|error| Error::new(ErrorKind::File, error))?;
+        let state: Vec<_> = state.into_iter().map(|(name, tensor)| (name, tensor.into())).collect();
+        Ok(Graph { net, state, ..Graph::default() })
     }
 
     /// Adds a net to run once when this one is loaded. All that it writes goes into the workspace.

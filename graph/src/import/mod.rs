@@ -2,13 +2,41 @@
 
 mod caffe2;
 mod error;
+mod onnx;
 mod sniff;
 mod text_format;
 
+use std::io::{Read, Seek};
+use std::path::Path;
+
 pub use error::ImportError;
+use ringmail_devices::Tensor;
 pub use sniff::without_bom;
 
 use crate::Net;
+
+/// A file's content.
+pub trait Source: Read + Seek {}
+impl<T: Read + Seek> Source for T {}
+
+/// What a file holds.
+pub struct Imported {
+    /// The net.
+    pub net: Net,
+    /// The weights, which belong in the workspace.
+    pub state: Vec<(String, Tensor)>,
+}
+
+/// Reads an ONNX model or a Caffe2 net, told apart by content. A model's external data lies beside `path`.
+pub fn read(source: &mut dyn Source, path: Option<&Path>) -> Result<Imported, ImportError> {
+    if onnx::is_model(source) {
+        return onnx::read(source, path);
+    }
+    let mut bytes = Vec::new();
+    let read = source.rewind().and_then(|()| source.read_to_end(&mut bytes));
+    read.map_err(|error| ImportError::new(error.to_string()))?;
+    Ok(Imported { net: read_net(&bytes)?, state: Vec::new() })
+}
 
 /// Reads a Caffe2 `NetDef`, in protobuf's text or binary format.
 ///

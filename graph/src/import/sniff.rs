@@ -25,8 +25,7 @@ pub(super) fn other_format(bytes: &[u8]) -> Option<String> {
         _ if ["<!doctype", "<!--", "<html", "<head", "<body", "<?xml"].into_iter().any(says) => {
             "a web page (download the raw file)"
         }
-        // An ONNX model starts with its `ir_version`, a number in field 1. A `NetDef` has its name there.
-        _ if bytes[0] == 0x08 || says("ir_version:") => "an ONNX model, which is not supported yet",
+        _ if says("ir_version:") => "an ONNX model in text form (save it as a binary .onnx file)",
         [b'P', b'K', 3, 4, ..] => "a zip archive, such as an npz file or a PyTorch checkpoint",
         [0x93, b'N', b'U', b'M', b'P', b'Y', ..] => "a NumPy array",
         [0x1f, 0x8b, ..] => "compressed with gzip (unpack it first)",
@@ -36,7 +35,7 @@ pub(super) fn other_format(bytes: &[u8]) -> Option<String> {
         }
         _ => return None,
     };
-    Some(format!("the file is {what}; expected a Caffe2 net, text or binary"))
+    Some(format!("the file is {what}; expected an ONNX model or a Caffe2 net, text or binary"))
 }
 
 /// Whether the file starts with control characters, such as the tag of an op, that text does not have.

@@ -140,7 +140,7 @@ fn errors_say_where_and_what_was_expected() {
         (" # nothing\n", "empty but for spaces and comments"),
         ("version https://git-lfs.github.com/spec/v1\noid sha256:0", "a Git LFS pointer"),
         ("\n\n<!DOCTYPE html><html>", "a web page"),
-        ("\x08\x07\x12\x07pytorch", "an ONNX model, which is not supported yet"),
+        ("ir_version: 7", "an ONNX model in text form"),
         ("name: 'n'\nlayer { }", "line 2, column 1: this is a net of the first Caffe"),
         ("op {\r\n  inptu: 'x' }", "line 2, column 3: OperatorDef has no field `inptu`; did you mean `input`?"),
         ("op { type: 'A'", "line 1, column 15: expected a field name or `}`, but the file ends here; is it cut off?"),

@@ -41,13 +41,16 @@ impl Outside for Boundary<'_> {
         let port = Port { slot: ir.add_version(name.into()), name: name.into() };
         let slot = port.slot;
         let may_be_input = self.declared.contains(name) || (self.declared.is_empty() && !optional);
-        if self.given.contains(name) {
+        if name.is_empty() {
+            // An absent input is never set, so it is the same in every run.
+            ir.versions[slot as usize].constant = true;
+        } else if self.given.contains(name) {
             self.ports.inputs.push(port);
         } else if request.workspace.contains(name) {
             ir.versions[slot as usize].constant = true;
             self.ports.state_reads.push(port);
         } else if may_be_input && (request.for_show || !request.inputs_are_complete) {
-            ir.versions[slot as usize].constant = request.for_show;
+            ir.versions[slot as usize].constant = request.for_show && !self.net.input_types.contains_key(name);
             self.ports.inputs.push(port);
         } else if !optional {
             let known = request.inputs.iter().map(String::as_str).chain(request.workspace.iter().map(|name| &**name));

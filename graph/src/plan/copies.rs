@@ -66,7 +66,7 @@ impl Copies {
     ) -> Option<usize> {
         let home = self.homes[source as usize];
         let from = home.unwrap_or(Device::CPU);
-        if from == to {
+        if from == to || (home.is_none() && ir.versions[source as usize].name.is_empty()) {
             self.read_on_host[source as usize] |= to.is_cpu();
             return None;
         }

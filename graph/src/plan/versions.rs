@@ -201,11 +201,12 @@ pub(crate) type Created = (Arc<dyn Op>, Arc<Schema>);
 
 /// Checks an op against its schema and makes it. An `If` gives `None`.
 pub(crate) fn create_op(def: &OpDef, registry: &ringmail_ops::Registry) -> OpResult<Option<Created>> {
+    // A user's factory may panic.
+    let create =
+        |op_type: &str| contain_panic(|| registry.create(op_type, &def.inputs, &def.outputs, &def.args)).map(Some);
     match &def.kind {
-        // A user's factory may panic.
-        OpKind::Registered => {
-            contain_panic(|| registry.create(&def.op_type, &def.inputs, &def.outputs, &def.args)).map(Some)
-        }
+        OpKind::Registered => create(&def.op_type),
+        OpKind::RegisteredAs(op_type) => create(op_type),
         OpKind::Given(op, schema) => {
             schema.check(&def.inputs, &def.outputs, &def.args)?;
             Ok(Some((op.clone(), schema.clone())))

@@ -49,7 +49,7 @@ pub struct EngineFlags {
 #[derive(Args)]
 #[command(next_help_heading = "Loading")]
 pub struct LoadFlags {
-    /// A Caffe2 net, text or binary
+    /// An ONNX model, or a Caffe2 net in text or binary
     #[arg(help_heading = None)]
     pub net: PathBuf,
     /// A net to run once first; what it writes becomes the workspace

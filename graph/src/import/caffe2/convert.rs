@@ -74,6 +74,7 @@ impl NetBuilder {
             external_inputs: def.external_input,
             external_outputs: def.external_output,
             ops,
+            ..Net::default()
         })
     }
 }

@@ -14,7 +14,7 @@ use crate::{
 pub(super) fn register(registry: &mut Registry) {
     let one = |summary| Schema::new(1..=1, 1..=1).summary(summary);
     for (name, schema) in [
-        ("Alias", one("Gives a value a second name. Writing to one name never changes the other.").on_gpu()),
+        ("Alias", one("Gives a value a second name. Writing to one name never changes the other.").pure().on_gpu()),
         ("Copy", one("Copies a value to the op's device.").on_gpu()),
         ("StopGradient", one("Passes a value on unchanged.").in_place(0, 0).on_gpu()),
         ("CopyCPUToGPU", one("Copies a tensor from the host to the op's GPU.").on_gpu()),

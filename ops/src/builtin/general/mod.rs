@@ -17,6 +17,7 @@ pub(crate) mod tests;
 pub(crate) mod training;
 
 pub use dropout::Dropout;
+pub use fills::constants::Constant;
 pub use identity::{AllReduce, Broadcast, CopyOnDeviceLike, Identity};
 pub use math::arithmetic::{Arithmetic, BroadcastMode, Operator};
 pub use math::sums::{Scale, Sum};

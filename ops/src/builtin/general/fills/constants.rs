@@ -1,4 +1,4 @@
-//! `ConstantFill` and the `GivenTensorFill` family.
+//! `Constant`, `ConstantFill` and the `GivenTensorFill` family.
 
 use ringmail_devices::{DType, Tensor};
 
@@ -7,9 +7,17 @@ use crate::builtin::general::checks::{bad_arg, dtype_arg, product};
 use crate::builtin::general::kernels::PIECE_LEN;
 use crate::builtin::general::kernels::cast::converted;
 use crate::builtin::general::kernels::cells::{Cell, by_cell};
-use crate::{Arg, ArgKind, GpuContext, Inputs, Op, OpContext, OpError, OpResult, OpSpec, Registry, ShapeContext, cuda};
+use crate::{
+    Arg, ArgKind, GpuContext, Inputs, Op, OpContext, OpError, OpResult, OpSpec, Registry, Schema, ShapeContext, cuda,
+};
 
 pub(super) fn register(registry: &mut Registry) {
+    let value = Schema::new(0..=0, 1..=1).summary("Gives the tensor `value`.").required_arg("value", ArgKind::Any);
+    registry.add("Constant", value.pure(), |spec| match spec.args.get("value") {
+        Some(Arg::Tensor(value)) => Ok(Constant { value: value.clone() }),
+        _ => Err(OpError::new("expected a tensor in the argument `value`")),
+    });
+
     let schema = |inputs, summary| fill_schema(inputs, summary).on_gpu().host_input_if(0, "input_as_shape");
 
     let constant = schema(0..=2, "Fills a tensor with `value`, or with the one element of a second input.");
@@ -65,6 +73,20 @@ fn typed_values(name: &str, arg: &Arg, dtype: DType) -> OpResult<Tensor> {
             is_exact.then_some(narrowed).ok_or_else(refuse)
         }
         _ => Err(refuse()),
+    }
+}
+
+/// `Constant`: the output is a tensor that the net itself holds.
+#[derive(Clone, Debug)]
+pub struct Constant {
+    /// The tensor.
+    pub value: Tensor,
+}
+
+impl Op for Constant {
+    fn run(&self, cx: &mut OpContext<'_>) -> OpResult {
+        cx.set_output(0, self.value.clone());
+        Ok(())
     }
 }
 

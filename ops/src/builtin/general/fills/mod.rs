@@ -1,6 +1,6 @@
 //! Ops that make a tensor from their arguments, or at random.
 
-mod constants;
+pub(super) mod constants;
 mod random;
 
 use std::ops::RangeInclusive;

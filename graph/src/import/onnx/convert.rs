@@ -1,0 +1,299 @@
+//! Turns a model's graphs into nets: gives every value a blob of its own, and lowers the nodes.
+
+use std::collections::{HashMap, HashSet};
+
+use ringmail_devices::{DType, Tensor};
+use ringmail_ops::{Args, OpErrorInternals, Registry};
+
+use super::functions::Functions;
+use super::lower::{self, NEWEST_OPSET, Rules};
+use super::missing::{Missing, Refusal};
+use super::order::running_order;
+use super::proto::{Attribute, Graph, Model, Node, Opsets};
+use super::tensor::{is_half, widened};
+use crate::import::{ImportError, Imported};
+use crate::{Net, OpDef, OpKind, TensorType};
+
+/// An error here means that the model is malformed. What we merely lack goes to [`Converter::missing`].
+pub(super) type Converted<T = ()> = Result<T, String>;
+
+/// A node's attributes, with references to those of a function's call resolved.
+pub(super) type Attributes<'m> = Vec<(&'m str, &'m Attribute)>;
+
+/// The model, or one call of a function: what a graph shares with the bodies inside it.
+pub(super) struct Call<'m> {
+    /// Goes before the names of blobs and ops.
+    pub prefix: String,
+    pub opsets: &'m Opsets,
+    pub attributes: HashMap<&'m str, &'m Attribute>,
+}
+
+/// The values that the nodes of one graph or function can read.
+pub(super) struct Scope<'m, 's> {
+    pub call: &'s Call<'m>,
+    outer: Option<&'s Scope<'m, 's>>,
+    pub depth: usize,
+    /// The blob of each value so far.
+    pub blobs: HashMap<&'m str, String>,
+    /// The blobs chosen for values that are yet to come.
+    pub chosen: HashMap<&'m str, String>,
+}
+
+impl<'m, 's> Scope<'m, 's> {
+    pub fn new(call: &'s Call<'m>, depth: usize) -> Scope<'m, 's> {
+        Scope { call, outer: None, depth, blobs: HashMap::new(), chosen: HashMap::new() }
+    }
+
+    /// The scope of a body, which sees this one's values.
+    pub fn inner(&'s self) -> Scope<'m, 's> {
+        Scope { outer: Some(self), ..Scope::new(self.call, self.depth + 1) }
+    }
+
+    pub fn blob(&self, name: &str) -> Converted<String> {
+        let mut scopes = std::iter::successors(Some(self), |scope| scope.outer);
+        match scopes.find_map(|scope| scope.blobs.get(name)) {
+            _ if name.is_empty() => Ok(String::new()),
+            Some(blob) => Ok(blob.clone()),
+            None => Err(format!("`{name}` is missing: expected an input, an initializer or an earlier node's output")),
+        }
+    }
+}
+
+pub(super) struct Converter<'m> {
+    pub opsets: &'m Opsets,
+    pub functions: Functions<'m>,
+    pub missing: Missing,
+    rules: Rules,
+    registry: Registry,
+    /// Every blob's name.
+    taken: HashSet<String>,
+    state: Vec<(String, Tensor)>,
+}
+
+/// An op that stands for no node.
+pub(super) fn helper(op_type: &str, inputs: impl Into<Vec<String>>, output: &str, args: Args) -> OpDef {
+    OpDef { op_type: op_type.into(), inputs: inputs.into(), outputs: vec![output.into()], args, ..OpDef::default() }
+}
+
+/// How many names are left without the empty ones at the end.
+fn listed_count(names: &[String]) -> usize {
+    names.iter().rposition(|name| !name.is_empty()).map_or(0, |last| last + 1)
+}
+
+fn cast(from: &str, to: &str, dtype: DType) -> OpDef {
+    helper("Cast", [from.into()], to, Args::from_iter([("to", dtype.name())]))
+}
+
+pub(super) fn convert(model: &Model) -> Result<Imported, ImportError> {
+    let mut converter = Converter {
+        opsets: &model.opsets,
+        functions: Functions::new(&model.functions),
+        missing: Missing::default(),
+        rules: lower::rules(),
+        registry: Registry::builtin(),
+        taken: model.graph.own_names().map(String::from).collect(),
+        state: Vec::new(),
+    };
+    let net = converter.main_graph(&model.graph).map_err(ImportError::new)?;
+    converter.missing.into_result()?;
+    Ok(Imported { net, state: converter.state })
+}
+
+impl<'m> Converter<'m> {
+    /// `wish`, or that with a number added if a blob already has the name.
+    pub fn unused_name(&mut self, wish: String) -> String {
+        let mut name = wish.clone();
+        for number in self.taken.len().. {
+            if self.taken.insert(name.clone()) {
+                break;
+            }
+            name = format!("{wish}#{number}");
+        }
+        name
+    }
+
+    /// Gives a new value its blob.
+    pub fn define(&mut self, name: &'m str, scope: &mut Scope<'m, '_>) -> Converted<String> {
+        if name.is_empty() {
+            return Ok(self.unused_name("unused".into()));
+        }
+        let blob = match scope.chosen.remove(name) {
+            Some(chosen) => chosen,
+            None if scope.depth == 0 => name.into(),
+            None => self.unused_name(format!("{}{name}", scope.call.prefix)),
+        };
+        match scope.blobs.insert(name, blob.clone()) {
+            None => Ok(blob),
+            Some(_) => Err(format!("`{name}` is given a value twice, expected each name once")),
+        }
+    }
+
+    fn main_graph(&mut self, graph: &'m Graph) -> Converted<Net> {
+        let call = Call { prefix: String::new(), opsets: self.opsets, attributes: HashMap::new() };
+        let (mut scope, mut net) = (Scope::new(&call, 0), Net { name: graph.name.clone(), ..Net::default() });
+        let initialized: HashSet<&str> = graph.initializers.iter().map(|(name, _)| name.as_str()).collect();
+
+        for input in &graph.inputs {
+            let name = &input.name;
+            let mut declared = input.tensor_type.clone().unwrap_or_else(|refusal| {
+                self.missing.add(refusal, || format!("the input `{name}`"));
+                TensorType::default()
+            });
+            if initialized.contains(name.as_str()) {
+                declared.dtype = declared.dtype.map(widened);
+            } else if declared.dtype.is_some_and(is_half) {
+                scope.chosen.insert(name, self.unused_name(format!("{name}#float32")));
+                net.ops.push(cast(name, &self.define(name, &mut scope)?, DType::F32));
+            } else {
+                self.define(name, &mut scope)?;
+            }
+            net.external_inputs.push(name.clone());
+            net.input_types.insert(name.clone(), declared);
+        }
+
+        let mut narrowings = Vec::new();
+        for output in &graph.outputs {
+            let name = output.name.as_str();
+            match output.tensor_type.as_ref().map(|declared| declared.dtype) {
+                Err(refusal) => self.missing.add(refusal.clone(), || format!("the output `{name}`")),
+                Ok(Some(half))
+                    if is_half(half) && !scope.blobs.contains_key(name) && !scope.chosen.contains_key(name) =>
+                {
+                    let wide = self.unused_name(format!("{name}#float32"));
+                    narrowings.push(cast(&wide, name, half));
+                    scope.chosen.insert(name, wide);
+                }
+                Ok(_) => {}
+            }
+            net.external_outputs.push(name.into());
+        }
+
+        self.add_graph(graph, &mut scope, &mut net.ops)?;
+        net.ops.extend(narrowings);
+        for name in &net.external_outputs {
+            scope.blob(name).map_err(|why| format!("the output {why}"))?;
+        }
+        Ok(net)
+    }
+
+    /// Adds a graph's initializers to the state, and its nodes to `ops`.
+    pub fn add_graph(&mut self, graph: &'m Graph, scope: &mut Scope<'m, '_>, ops: &mut Vec<OpDef>) -> Converted {
+        for (name, stored) in &graph.initializers {
+            // A body's input hides its default value.
+            if scope.depth > 0 && scope.blobs.contains_key(name.as_str()) {
+                continue;
+            }
+            let blob = self.define(name, scope)?;
+            self.functions.charge(blob.len())?;
+            match stored {
+                Ok(tensor) => self.state.push((blob, tensor.clone())),
+                Err(refusal) => self.missing.add(refusal.clone(), || format!("the initializer `{name}`")),
+            }
+        }
+        self.add_nodes(&graph.nodes, scope, ops)
+    }
+
+    pub fn add_nodes(&mut self, nodes: &'m [Node], scope: &mut Scope<'m, '_>, ops: &mut Vec<OpDef>) -> Converted {
+        for index in running_order(nodes) {
+            let node = &nodes[index];
+            let label = || {
+                let name = [&node.name].into_iter().chain(&node.outputs).find(|name| !name.is_empty());
+                format!("node {index} ({}, `{}`)", node.op_type, name.map_or("", String::as_str))
+            };
+            let refusals = self.add_node(node, scope, ops).map_err(|why| format!("{}: {why}", label()))?;
+            refusals.into_iter().for_each(|refusal| self.missing.add(refusal, label));
+        }
+        Ok(())
+    }
+
+    /// Makes each of `blobs` hold the value of the same position, where it is not that value's own blob.
+    pub fn pass_results(
+        &mut self,
+        values: impl Iterator<Item = &'m String>,
+        blobs: &[String],
+        scope: &Scope<'m, '_>,
+        ops: &mut Vec<OpDef>,
+    ) -> Converted {
+        for (value, blob) in values.zip(blobs) {
+            let source = scope.blob(value).map_err(|why| format!("the output {why}"))?;
+            self.functions.charge(source.len() + blob.len())?;
+            if source != *blob {
+                ops.push(helper("Alias", [source], blob, Args::new()));
+            }
+        }
+        Ok(())
+    }
+
+    /// Gives what the node needs and we lack.
+    fn add_node(&mut self, node: &'m Node, scope: &mut Scope<'m, '_>, ops: &mut Vec<OpDef>) -> Converted<Vec<Refusal>> {
+        let outputs = &node.outputs[..listed_count(&node.outputs)];
+        let mut def = OpDef {
+            op_type: node.op_type.clone(),
+            name: if node.name.is_empty() { String::new() } else { format!("{}{}", scope.call.prefix, node.name) },
+            inputs: node.inputs.iter().map(|name| scope.blob(name)).collect::<Converted<_>>()?,
+            outputs: outputs.iter().map(|name| self.define(name, scope)).collect::<Converted<_>>()?,
+            ..OpDef::default()
+        };
+        // A function's input that the call leaves out is absent too.
+        def.inputs.truncate(listed_count(&def.inputs));
+        let resolve = |(name, attribute): &'m (String, Attribute)| match attribute {
+            Attribute::Reference(outer) => Some((name.as_str(), *scope.call.attributes.get(outer.as_str())?)),
+            _ => Some((name.as_str(), attribute)),
+        };
+        let attributes: Attributes<'m> = node.attributes.iter().filter_map(resolve).collect();
+        self.functions.charge_node(&def, &attributes)?;
+        if let Some(function) = self.functions.called_by(node) {
+            return self.inline(function, def, attributes, scope, ops);
+        }
+
+        let full_name =
+            if node.domain.is_empty() { def.op_type.clone() } else { format!("{}.{}", node.domain, def.op_type) };
+        let opset = scope.call.opsets.get(&node.domain).or_else(|| self.opsets.get(&node.domain)).copied();
+        let refuse = |what: String| Ok(vec![Refusal::new(what)]);
+        if node.domain.is_empty() {
+            match (opset, node.op_type.as_str()) {
+                (None, _) => return Err("the model names no version of the standard opset".into()),
+                (Some(opset), _) if opset > NEWEST_OPSET => {
+                    return refuse(format!("opset {opset} (the newest known is {NEWEST_OPSET})"));
+                }
+                (Some(opset), "If" | "Loop" | "Scan") => return self.add_control(def, opset, &attributes, scope, ops),
+                _ => {}
+            }
+        }
+        let Some(rule) = self.rules.get(full_name.as_str()) else {
+            return refuse(match node.domain.as_str() {
+                "" => format!("the op `{}`", node.op_type),
+                domain => format!("the op `{}` of the domain `{domain}`", node.op_type),
+            });
+        };
+        let lowered = match rule.apply(opset.unwrap_or(1), &attributes, &mut def) {
+            Ok(lowered) => lowered,
+            Err(refusals) => return Ok(refusals),
+        };
+
+        let stem = def.outputs.first().cloned().unwrap_or_default();
+        for (position, tensor) in lowered.constants {
+            def.inputs[position] = self.unused_name(format!("{stem}#input{position}"));
+            self.state.push((def.inputs[position].clone(), tensor));
+        }
+        for output in def.outputs.iter_mut().filter(|output| output.is_empty()) {
+            *output = self.unused_name(format!("{stem}#unused"));
+        }
+        // The planner would find this too, but would stop at the first.
+        if let Err(error) = self.registry.create(lowered.op_type, &def.inputs, &def.outputs, &def.args) {
+            return refuse(format!("`{}` as it is used here ({})", node.op_type, error.describe(&[])));
+        }
+        if lowered.op_type != def.op_type {
+            def.kind = OpKind::RegisteredAs(lowered.op_type);
+        }
+        let rounding = lower::rounded_type(&def.op_type, &attributes).map(|half| {
+            let narrow = self.unused_name(format!("{stem}#{half}"));
+            [OpDef { name: def.name.clone(), ..cast(&def.inputs[0], &narrow, half) }, cast(&narrow, &stem, DType::F32)]
+        });
+        match rounding {
+            Some(casts) => ops.extend(casts),
+            None => ops.push(def),
+        }
+        Ok(Vec::new())
+    }
+}

@@ -1,0 +1,80 @@
+//! Weights in files beside the model. A model must not make us read anything else.
+
+use std::fs::{self, File};
+use std::io::{self, Seek, SeekFrom};
+use std::path::{Component, Path, PathBuf};
+
+/// Where a tensor says that its bytes are.
+#[derive(Default)]
+pub(super) struct Location {
+    file: String,
+    offset: Option<String>,
+    length: Option<String>,
+}
+
+impl Location {
+    pub fn set(&mut self, [key, value]: [String; 2]) {
+        match key.as_str() {
+            "location" => self.file = value,
+            "offset" => self.offset = Some(value),
+            "length" => self.length = Some(value),
+            _ => {}
+        }
+    }
+}
+
+/// The folder of a model's file, if it came from one.
+pub(super) struct Folder {
+    model: Option<PathBuf>,
+}
+
+impl Folder {
+    pub fn of(model: Option<&Path>) -> Folder {
+        Folder { model: model.and_then(|path| std::path::absolute(path).ok()) }
+    }
+
+    /// The file, at the start of a tensor of `bytes` bytes. An error is worded to follow the tensor's name.
+    pub fn open(&self, location: &Location, bytes: u64) -> Result<File, String> {
+        self.open_checked(location, bytes).map_err(|error| format!("is stored in `{}`: {error}", location.file))
+    }
+
+    fn open_checked(&self, location: &Location, bytes: u64) -> io::Result<File> {
+        let number = |text: &Option<String>, what, default| match text {
+            Some(text) => text.parse().map_err(|_| refused(format!("its {what} is {text:?}, expected a number"))),
+            None => Ok(default),
+        };
+        let (offset, length) = (number(&location.offset, "offset", 0)?, number(&location.length, "length", bytes)?);
+        if length != bytes {
+            return Err(refused(format!("its length is {length}, expected {bytes} for its type and shape")));
+        }
+        let mut file = File::open(self.resolve(Path::new(&location.file))?)?;
+        let size = file.metadata()?.len();
+        if offset.checked_add(bytes).is_none_or(|end| end > size) {
+            return Err(refused(format!("the file has {size} bytes, expected {bytes} from offset {offset}")));
+        }
+        file.seek(SeekFrom::Start(offset))?;
+        Ok(file)
+    }
+
+    fn resolve(&self, relative: &Path) -> io::Result<PathBuf> {
+        let Some((model, folder)) = self.model.as_deref().and_then(|model| Some((model, model.parent()?))) else {
+            return Err(refused("a model with external data must be opened from its file"));
+        };
+        if !relative.components().all(|part| matches!(part, Component::Normal(_) | Component::CurDir)) {
+            return Err(refused("expected a path within the model's folder, relative and without `..`"));
+        }
+        let real = fs::canonicalize(folder.join(relative))?;
+        // In a model hub's cache, the model and its data are both links into one folder called `blobs`.
+        let real_model = fs::canonicalize(model)?;
+        let store = real_model.parent().filter(|store| store.ends_with("blobs"));
+        if !real.starts_with(fs::canonicalize(folder)?) && (store.is_none() || real.parent() != store) {
+            return Err(refused("it is a link that leads out of the model's folder"));
+        }
+        // Opening a pipe would wait for ever.
+        if real.is_file() { Ok(real) } else { Err(refused("expected a regular file")) }
+    }
+}
+
+fn refused(message: impl Into<String>) -> io::Error {
+    io::Error::other(message.into())
+}

@@ -1,0 +1,81 @@
+//! Turns one ONNX node, at its opset, into one op of our op set.
+//!
+//! Each family of ops has a table of [`rule`]s. A rule reads the [`Node`]'s attributes, sets the op's arguments, and
+//! gives the type of our op. A node with an attribute that its rule did not look at is refused.
+
+mod layers;
+mod math;
+mod node;
+mod products;
+mod shaping;
+mod values;
+
+use std::collections::HashMap;
+
+pub(super) use node::Node;
+use ringmail_devices::{DType, Tensor};
+use ringmail_ops::Arg;
+
+use super::convert::Attributes;
+use super::missing::Refusal;
+use super::proto::Attribute;
+use super::tensor::{element_type, is_half};
+use crate::OpDef;
+
+/// The newest version of the standard opset that the rules were written for.
+pub(super) const NEWEST_OPSET: i64 = 29;
+
+/// The type of our op, or what the node needs and we lack.
+type Lowered = Result<&'static str, Refusal>;
+
+#[derive(Clone, Copy)]
+pub(super) struct Rule {
+    op_type: &'static str,
+    since: i64,
+    lower: fn(&mut Node<'_>) -> Lowered,
+}
+
+/// How to lower `op_type` from opset `since` on. An op of another domain is written `com.example.Op`.
+const fn rule(op_type: &'static str, since: i64, lower: fn(&mut Node<'_>) -> Lowered) -> Rule {
+    Rule { op_type, since, lower }
+}
+
+/// Lowers a node with no attributes to our op of the same name.
+fn same(node: &mut Node<'_>) -> Lowered {
+    Ok(node.op_type())
+}
+
+pub(super) type Rules = HashMap<&'static str, Rule>;
+
+pub(super) fn rules() -> Rules {
+    let families = [values::RULES, math::RULES, shaping::RULES, products::RULES, layers::RULES];
+    families.into_iter().flatten().map(|rule| (rule.op_type, *rule)).collect()
+}
+
+/// What a rule decided, besides what it changed in the op's definition.
+pub(super) struct Outcome {
+    pub op_type: &'static str,
+    /// Inputs that are yet to get a blob, by position.
+    pub constants: Vec<(usize, Tensor)>,
+}
+
+impl Rule {
+    /// Sets the arguments of `def`. An output that the rule adds has the empty name.
+    pub fn apply(&self, opset: i64, attributes: &Attributes<'_>, def: &mut OpDef) -> Result<Outcome, Vec<Refusal>> {
+        if opset < self.since {
+            let Rule { op_type, since, .. } = self;
+            return Err(vec![Refusal::new(format_args!("`{op_type}` of opset {opset} (it runs from {since} on)"))]);
+        }
+        let mut node = Node::new(self.op_type, opset, attributes, def);
+        let op_type = (self.lower)(&mut node).map_err(|refusal| vec![refusal])?;
+        Ok(Outcome { op_type, constants: node.finish()? })
+    }
+}
+
+/// The half type to which a node must round, although its result is held as float32.
+pub(super) fn rounded_type(op_type: &str, attributes: &Attributes<'_>) -> Option<DType> {
+    match attributes.iter().find(|(name, _)| op_type == "Cast" && *name == "to")? {
+        (_, Attribute::Plain(Arg::Int(number))) => element_type(*number).ok().filter(|&dtype| is_half(dtype)),
+        _ => None,
+    }
+}

@@ -1,0 +1,24 @@
+//! `Constant` and `Identity`.
+
+use ringmail_devices::Tensor;
+
+use super::{Lowered, Node, Rule, rule};
+
+pub(super) const RULES: &[Rule] = &[rule("Constant", 1, constant), rule("Identity", 1, |_| Ok("Alias"))];
+
+fn constant(node: &mut Node<'_>) -> Lowered {
+    let forms = [
+        node.tensor("value")?.cloned(),
+        node.tensor("sparse_value")?.cloned(),
+        node.float("value_float")?.map(Tensor::scalar),
+        node.tensor("value_floats")?.cloned(),
+        node.int("value_int")?.map(Tensor::scalar),
+        node.ints("value_ints")?.map(|values| values.to_vec().into()),
+        node.text("value_string")?.map(|text| Tensor::scalar(text.to_string())),
+        node.texts("value_strings")?.map(|texts| Vec::from_iter(texts.into_iter().map(String::from)).into()),
+    ];
+    let mut given = forms.into_iter().flatten();
+    let (Some(value), None) = (given.next(), given.next()) else { return Err(node.refuse("other than one value")) };
+    node.set("value", value);
+    Ok("Constant")
+}

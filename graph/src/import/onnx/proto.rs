@@ -1,0 +1,283 @@
+//! The messages of `onnx.proto`, as far as running a model needs them. The numbers are those of its fields.
+
+use std::collections::HashMap;
+
+use ringmail_devices::Tensor;
+use ringmail_ops::Arg;
+
+use super::MAX_DEPTH;
+use super::external::Folder;
+use super::missing::Refusal;
+use super::tensor::element_type;
+use super::wire::{Decoded, Field, Reader, Span, damaged};
+use crate::import::ImportError;
+use crate::{Dimension, TensorType};
+
+/// The version of each domain's op set. The standard's own domain has the empty name.
+pub(super) type Opsets = HashMap<String, i64>;
+
+/// A tensor, unless its type is one that we lack.
+pub(super) type Stored = Result<Tensor, Refusal>;
+
+#[derive(Default)]
+pub(super) struct Model {
+    pub opsets: Opsets,
+    pub graph: Graph,
+    pub functions: Vec<Function>,
+}
+
+#[derive(Default)]
+pub(super) struct Graph {
+    pub name: String,
+    pub nodes: Vec<Node>,
+    pub initializers: Vec<(String, Stored)>,
+    pub inputs: Vec<Declared>,
+    pub outputs: Vec<Declared>,
+}
+
+impl Graph {
+    /// The names that the graph itself gives values to.
+    pub fn own_names(&self) -> impl Iterator<Item = &str> {
+        let given = self.inputs.iter().map(|input| &input.name).chain(self.initializers.iter().map(|(name, _)| name));
+        given.chain(self.nodes.iter().flat_map(|node| &node.outputs)).map(String::as_str)
+    }
+}
+
+/// An input or output of a graph.
+pub(super) struct Declared {
+    pub name: String,
+    pub tensor_type: Result<TensorType, Refusal>,
+}
+
+#[derive(Default)]
+pub(super) struct Node {
+    pub name: String,
+    pub op_type: String,
+    pub domain: String,
+    pub overload: String,
+    pub inputs: Vec<String>,
+    pub outputs: Vec<String>,
+    pub attributes: Vec<(String, Attribute)>,
+}
+
+pub(super) enum Attribute {
+    /// Numbers, text, or a tensor.
+    Plain(Arg),
+    Graph(Box<Graph>),
+    /// Within a function: whatever the call gives for the attribute of this name.
+    Reference(String),
+    Unsupported(Refusal),
+}
+
+#[derive(Default)]
+pub(super) struct Function {
+    pub name: String,
+    pub domain: String,
+    pub overload: String,
+    pub inputs: Vec<String>,
+    pub outputs: Vec<String>,
+    pub defaults: Vec<(String, Attribute)>,
+    pub nodes: Vec<Node>,
+    pub opsets: Opsets,
+}
+
+pub(super) struct Decoder<'a> {
+    pub reader: Reader<'a>,
+    pub folder: Folder,
+}
+
+impl Decoder<'_> {
+    pub fn each_field(&mut self, mut message: Span, mut visit: impl FnMut(&mut Self, Field) -> Decoded) -> Decoded {
+        while let Some(field) = self.reader.next_field(&mut message)? {
+            visit(self, field)?;
+        }
+        Ok(())
+    }
+
+    pub fn model(&mut self) -> Decoded<Model> {
+        let (mut model, mut has_graph) = (Model::default(), false);
+        self.each_field(0..self.reader.len(), |this, field| {
+            match field.number {
+                7 => has_graph = this.graph(field.span()?, &mut model.graph, 0).map(|()| true)?,
+                8 => this.opset(field.span()?, &mut model.opsets)?,
+                25 => model.functions.push(this.function(field.span()?)?),
+                _ => {}
+            }
+            Ok(())
+        })?;
+        match (has_graph, model.opsets.is_empty()) {
+            (true, false) => Ok(model),
+            (false, _) => Err(ImportError::new("the ONNX model has no graph; the file may be cut off")),
+            (_, true) => Err(ImportError::new("the ONNX model names no opset; the file may be cut off")),
+        }
+    }
+
+    fn domain(&mut self, field: &Field) -> Decoded<String> {
+        Ok(Some(self.reader.text(field)?).filter(|domain| domain != "ai.onnx").unwrap_or_default())
+    }
+
+    fn opset(&mut self, message: Span, opsets: &mut Opsets) -> Decoded {
+        let (mut domain, mut version) = (String::new(), 0);
+        self.each_field(message, |this, field| {
+            match field.number {
+                1 => domain = this.domain(&field)?,
+                2 => version = field.int()?,
+                _ => {}
+            }
+            Ok(())
+        })?;
+        opsets.insert(domain, version);
+        Ok(())
+    }
+
+    fn function(&mut self, message: Span) -> Decoded<Function> {
+        let mut function = Function::default();
+        self.each_field(message, |this, field| {
+            match field.number {
+                1 => function.name = this.reader.text(&field)?,
+                4 => function.inputs.push(this.reader.text(&field)?),
+                5 => function.outputs.push(this.reader.text(&field)?),
+                7 => function.nodes.push(this.node(field.span()?, 0)?),
+                9 => this.opset(field.span()?, &mut function.opsets)?,
+                10 => function.domain = this.domain(&field)?,
+                11 => function.defaults.push(this.attribute(field.span()?, 0)?),
+                13 => function.overload = this.reader.text(&field)?,
+                _ => {}
+            }
+            Ok(())
+        })?;
+        Ok(function)
+    }
+
+    fn graph(&mut self, message: Span, graph: &mut Graph, depth: usize) -> Decoded {
+        if depth > MAX_DEPTH {
+            let message = format!("byte {}: graphs are nested more than {MAX_DEPTH} deep", message.start);
+            return Err(ImportError::new(message));
+        }
+        self.each_field(message, |this, field| {
+            match field.number {
+                1 => graph.nodes.push(this.node(field.span()?, depth)?),
+                2 => graph.name = this.reader.text(&field)?,
+                5 => graph.initializers.push(this.tensor(field.span()?)?),
+                11 => graph.inputs.push(this.declared(field.span()?)?),
+                12 => graph.outputs.push(this.declared(field.span()?)?),
+                15 => graph.initializers.push(this.sparse_tensor(field.span()?)?),
+                _ => {}
+            }
+            Ok(())
+        })
+    }
+
+    fn node(&mut self, message: Span, depth: usize) -> Decoded<Node> {
+        let (mut node, start) = (Node::default(), message.start);
+        self.each_field(message, |this, field| {
+            match field.number {
+                1 => node.inputs.push(this.reader.text(&field)?),
+                2 => node.outputs.push(this.reader.text(&field)?),
+                3 => node.name = this.reader.text(&field)?,
+                4 => node.op_type = this.reader.text(&field)?,
+                5 => node.attributes.push(this.attribute(field.span()?, depth)?),
+                7 => node.domain = this.domain(&field)?,
+                8 => node.overload = this.reader.text(&field)?,
+                _ => {}
+            }
+            Ok(())
+        })?;
+        if node.op_type.is_empty() { Err(damaged(start, "a node has no op type")) } else { Ok(node) }
+    }
+
+    fn attribute(&mut self, message: Span, depth: usize) -> Decoded<(String, Attribute)> {
+        let (mut name, mut reference, mut kind, start) = (String::new(), String::new(), 0, message.start);
+        let (mut single, mut floats, mut ints, mut strings) = (None, Vec::new(), Vec::new(), Vec::new());
+        let stored =
+            |(_, stored): (_, Stored)| stored.map_or_else(Attribute::Unsupported, |it| Attribute::Plain(it.into()));
+        // A writer may leave out a value that is zero or empty, or write those of every kind: `kind` decides.
+        let (mut float, mut int, mut bytes) = (Vec::new(), 0, Vec::new());
+        self.each_field(message, |this, field| {
+            match field.number {
+                1 => name = this.reader.text(&field)?,
+                2 => this.reader.floats(&field, &mut float)?,
+                3 => int = field.int()?,
+                4 => bytes = this.reader.bytes(&field)?,
+                5 => single = Some(stored(this.tensor(field.span()?)?)),
+                6 => {
+                    let mut graph = Box::<Graph>::default();
+                    this.graph(field.span()?, &mut graph, depth + 1)?;
+                    single = Some(Attribute::Graph(graph));
+                }
+                7 => this.reader.floats(&field, &mut floats)?,
+                8 => this.reader.ints(&field, &mut |value| ints.push(value))?,
+                9 => strings.push(this.reader.bytes(&field)?),
+                20 => kind = field.int()?,
+                21 => reference = this.reader.text(&field)?,
+                22 => single = Some(stored(this.sparse_tensor(field.span()?)?)),
+                _ => {}
+            }
+            Ok(())
+        })?;
+        let value = match (kind, single) {
+            _ if !reference.is_empty() => Attribute::Reference(reference),
+            (1, _) => Attribute::Plain(Arg::Float(float.pop().unwrap_or(0.0))),
+            (2, _) => Attribute::Plain(Arg::Int(int)),
+            (3, _) => Attribute::Plain(Arg::Bytes(bytes)),
+            (4 | 5 | 11, Some(single)) => single,
+            (6, _) => Attribute::Plain(floats.into()),
+            (7, _) => Attribute::Plain(Arg::Ints(ints)),
+            (8, _) => Attribute::Plain(Arg::Strings(strings)),
+            (0 | 4 | 5 | 11, _) => return Err(damaged(start, format_args!("the attribute `{name}` has no value"))),
+            _ => Attribute::Unsupported(Refusal::new(format_args!("the kind of value in the attribute `{name}`"))),
+        };
+        Ok((name, value))
+    }
+
+    fn declared(&mut self, message: Span) -> Decoded<Declared> {
+        let mut declared = Declared { name: String::new(), tensor_type: Ok(TensorType::default()) };
+        self.each_field(message, |this, field| match field.number {
+            1 => this.reader.text(&field).map(|name| declared.name = name),
+            2 => this.each_field(field.span()?, |this, field| {
+                declared.tensor_type = match field.number {
+                    1 => this.tensor_type(field.span()?)?,
+                    4 => Err(Refusal::new("sequences")),
+                    5 => Err(Refusal::new("maps")),
+                    7 => Err(Refusal::new("opaque values")),
+                    8 => Err(Refusal::new("sparse inputs and outputs")),
+                    9 => Err(Refusal::new("optional values")),
+                    _ => return Ok(()),
+                };
+                Ok(())
+            }),
+            _ => Ok(()),
+        })?;
+        Ok(declared)
+    }
+
+    fn tensor_type(&mut self, message: Span) -> Decoded<Result<TensorType, Refusal>> {
+        let (mut number, mut shape) = (0, None::<Vec<Dimension>>);
+        self.each_field(message, |this, field| match field.number {
+            1 => field.int().map(|value| number = value),
+            2 => {
+                let shape = shape.get_or_insert_default();
+                this.each_field(field.span()?, |this, field| match field.number {
+                    1 => this.dimension(field.span()?).map(|dimension| shape.push(dimension)),
+                    _ => Ok(()),
+                })
+            }
+            _ => Ok(()),
+        })?;
+        Ok((number != 0).then(|| element_type(number)).transpose().map(|dtype| TensorType { dtype, shape }))
+    }
+
+    fn dimension(&mut self, message: Span) -> Decoded<Dimension> {
+        let mut dimension = Dimension::Free(String::new());
+        self.each_field(message, |this, field| {
+            match field.number {
+                // Some exporters write -1 for a free one.
+                1 => usize::try_from(field.int()?).into_iter().for_each(|size| dimension = Dimension::Fixed(size)),
+                2 => dimension = Dimension::Free(this.reader.text(&field)?),
+                _ => {}
+            }
+            Ok(())
+        })?;
+        Ok(dimension)
+    }
+}

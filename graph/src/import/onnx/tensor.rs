@@ -1,0 +1,220 @@
+//! Reads a `TensorProto`, in each of the ways that it may be stored, into the tensor's own memory.
+
+use ringmail_devices::{DType, Tensor, bf16, element_count, f16};
+
+use super::external::Location;
+use super::missing::Refusal;
+use super::proto::{Decoder, Stored};
+use super::wire::{Decoded, Span};
+use crate::import::ImportError;
+
+/// The element type with this number in `TensorProto.DataType`.
+pub(super) fn element_type(number: i64) -> Result<DType, Refusal> {
+    use DType::{BF16, Bool, F16, F32, F64, I8, I16, I32, I64, U8, U16, U32, U64};
+    const FROM_1: [DType; 13] = [F32, U8, I8, U16, I16, I32, I64, DType::String, Bool, F16, F64, U32, U64];
+    const FROM_14: &str = "complex64 complex128 bfloat16 float8e4m3fn float8e4m3fnuz float8e5m2 float8e5m2fnuz \
+        uint4 int4 float4e2m1 float8e8m0 uint2 int2 float6e2m3 float6e3m2";
+    match number {
+        1..=13 => Ok(FROM_1[number as usize - 1]),
+        16 => Ok(BF16),
+        _ => Err(match FROM_14.split(' ').zip(14..).find(|&(_, known)| known == number) {
+            Some((name, _)) => Refusal::new(format_args!("the type {name}")),
+            None => Refusal::new(format_args!("the type number {number}")),
+        }),
+    }
+}
+
+/// Whether values of this type are held as float32 within a net.
+pub(super) fn is_half(dtype: DType) -> bool {
+    matches!(dtype, DType::F16 | DType::BF16)
+}
+
+/// The type in which values of this type are held within a net.
+pub(super) fn widened(dtype: DType) -> DType {
+    if is_half(dtype) { DType::F32 } else { dtype }
+}
+
+/// What is wrong with a tensor, to follow its name.
+struct Fault(String);
+
+impl<E: std::error::Error> From<E> for Fault {
+    fn from(error: E) -> Fault {
+        Fault(format!("cannot be read: {error}"))
+    }
+}
+
+impl Fault {
+    fn about(self, name: &str, message: &Span) -> ImportError {
+        let tensor = if name.is_empty() { "a tensor".into() } else { format!("the tensor `{name}`") };
+        ImportError::in_binary(message.start as usize, format_args!("{tensor} {}", self.0))
+    }
+}
+
+/// All of a tensor's message but its elements.
+#[derive(Default)]
+struct Header {
+    name: String,
+    dims: Vec<i64>,
+    type_number: i64,
+    raw: Option<Span>,
+    is_segment: bool,
+    is_external: bool,
+    location: Location,
+}
+
+fn shape_of(dims: &[i64]) -> Result<Vec<usize>, Fault> {
+    let shape: Result<_, _> = dims.iter().map(|&dim| usize::try_from(dim)).collect();
+    shape.map_err(|_| Fault(format!("has the shape {dims:?}, expected sizes of 0 or more")))
+}
+
+fn widen(tensor: Tensor) -> Result<Tensor, Fault> {
+    if !is_half(tensor.dtype()) {
+        return Ok(tensor);
+    }
+    let mut wide = Tensor::zeros(DType::F32, tensor.shape())?;
+    let targets = wide.as_mut_slice::<f32>()?.iter_mut();
+    match tensor.dtype() {
+        DType::F16 => targets.zip(tensor.as_slice::<f16>()?).for_each(|(wide, half)| *wide = half.to_f32()),
+        _ => targets.zip(tensor.as_slice::<bf16>()?).for_each(|(wide, half)| *wide = half.to_f32()),
+    }
+    Ok(wide)
+}
+
+impl Decoder<'_> {
+    /// A tensor and its name. Halves come back as float32.
+    pub fn tensor(&mut self, message: Span) -> Decoded<(String, Stored)> {
+        let header = self.header(message.clone())?;
+        let stored = match element_type(header.type_number) {
+            Ok(_) if header.is_segment => Err(Refusal::new("tensors stored in segments")),
+            Ok(dtype) => Ok(self.elements(&header, dtype, &message).map_err(|it| it.about(&header.name, &message))?),
+            Err(refusal) => Err(refusal),
+        };
+        Ok((header.name, stored))
+    }
+
+    fn header(&mut self, message: Span) -> Decoded<Header> {
+        let mut header = Header::default();
+        self.each_field(message, |this, field| {
+            match field.number {
+                1 => this.reader.ints(&field, &mut |dim| header.dims.push(dim))?,
+                2 => header.type_number = field.int()?,
+                3 => header.is_segment = true,
+                8 => header.name = this.reader.text(&field)?,
+                9 => header.raw = Some(field.span()?).filter(|span| !span.is_empty()),
+                13 => {
+                    let mut pair = [String::new(), String::new()];
+                    this.each_field(field.span()?, |this, field| match field.number {
+                        1 | 2 => this.reader.text(&field).map(|text| pair[field.number as usize - 1] = text),
+                        _ => Ok(()),
+                    })?;
+                    header.location.set(pair);
+                }
+                14 => header.is_external = field.int()? == 1,
+                _ => {}
+            }
+            Ok(())
+        })?;
+        Ok(header)
+    }
+
+    fn elements(&mut self, header: &Header, dtype: DType, message: &Span) -> Result<Tensor, Fault> {
+        let shape = shape_of(&header.dims)?;
+        let count = element_count(&shape)?;
+        let bytes = (count as u64).saturating_mul(dtype.size() as u64);
+        let unfit = |found: u64, expected: u64, unit: &str| {
+            Fault(format!("has {found} {unit}, expected {expected} for {dtype}{shape:?}"))
+        };
+        // Each way checks the size against the file before it allocates.
+        let mut tensor;
+        if dtype == DType::String {
+            let mut strings = Vec::new();
+            self.each_field(message.clone(), |this, field| match field.number {
+                6 => this.reader.text(&field).map(|text| strings.push(text)),
+                _ => Ok(()),
+            })?;
+            return Ok(Tensor::new(&shape, strings)?);
+        } else if header.is_external {
+            let mut file = self.folder.open(&header.location, bytes).map_err(Fault)?;
+            tensor = Tensor::zeros(dtype, &shape)?;
+            std::io::Read::read_exact(&mut file, tensor.as_mut_bytes()?)?;
+        } else if let Some(raw) = &header.raw {
+            if raw.end - raw.start != bytes {
+                return Err(unfit(raw.end - raw.start, bytes, "bytes"));
+            }
+            tensor = Tensor::zeros(dtype, &shape)?;
+            self.reader.read_at(raw.start, tensor.as_mut_bytes()?)?;
+        } else {
+            let may_fit = count as u64 <= message.end - message.start;
+            tensor = if may_fit { Tensor::zeros(dtype, &shape)? } else { Tensor::empty(dtype) };
+            let found = self.listed_elements(message.clone(), dtype, tensor.as_mut_bytes()?)?;
+            if found != count {
+                return Err(unfit(found as u64, count as u64, "elements"));
+            }
+        }
+        let bytes = tensor.as_mut_bytes()?;
+        if dtype == DType::Bool {
+            bytes.iter_mut().for_each(|byte| *byte = u8::from(*byte != 0));
+        } else if cfg!(target_endian = "big") {
+            bytes.chunks_mut(dtype.size()).for_each(<[u8]>::reverse);
+        }
+        widen(tensor)
+    }
+
+    /// Counts the numbers in the list that `dtype` uses, and stores in `target` those that fit.
+    fn listed_elements(&mut self, message: Span, dtype: DType, target: &mut [u8]) -> Decoded<usize> {
+        let (width, mut filled) = (dtype.size(), 0);
+        self.each_field(message, |this, field| match (field.number, dtype) {
+            (4, DType::F32) | (10, DType::F64) => {
+                let span = field.fixed(width as u64)?;
+                let start = filled;
+                filled += (span.end - span.start) as usize;
+                target.get_mut(start..filled).map_or(Ok(()), |target| this.reader.read_at(span.start, target))
+            }
+            (_, DType::F32 | DType::F64) => Ok(()),
+            (5 | 7 | 11, _) => this.reader.ints(&field, &mut |value| {
+                if let Some(target) = target.get_mut(filled..filled + width) {
+                    target.copy_from_slice(&value.to_le_bytes()[..width]);
+                }
+                filled += width;
+            }),
+            _ => Ok(()),
+        })?;
+        Ok(filled / width)
+    }
+
+    /// A `SparseTensorProto`, made dense.
+    pub fn sparse_tensor(&mut self, message: Span) -> Decoded<(String, Stored)> {
+        let (mut name, mut values, mut indices, mut dims) = (String::new(), None, None, Vec::new());
+        self.each_field(message.clone(), |this, field| match field.number {
+            1 => this.tensor(field.span()?).map(|read| (name, values) = (read.0, Some(read.1))),
+            2 => this.tensor(field.span()?).map(|read| indices = read.1.ok()),
+            3 => this.reader.ints(&field, &mut |dim| dims.push(dim)),
+            _ => Ok(()),
+        })?;
+        let dense = match values {
+            Some(Ok(values)) => scatter(&values, &indices.unwrap_or(Tensor::empty(DType::I64)), &dims).map(Ok),
+            Some(Err(refusal)) => Ok(Err(refusal)),
+            None => Err(Fault("is sparse, but has no values".into())),
+        };
+        dense.map_err(|fault| fault.about(&name, &message)).map(|stored| (name, stored))
+    }
+}
+
+/// `indices` has, for each value, either its place in row-major order or its coordinates.
+fn scatter(values: &Tensor, indices: &Tensor, dims: &[i64]) -> Result<Tensor, Fault> {
+    let mut dense = Tensor::zeros(values.dtype(), shape_of(dims)?)?;
+    let flat = [dense.len() as i64];
+    let limits = match *indices.shape() {
+        [count] if count == values.len() => &flat,
+        [count, rank] if count == values.len() && rank == dims.len() && rank > 0 => dims,
+        _ => return Err(Fault(format!("has indices of shape {:?} for {} values", indices.shape(), values.len()))),
+    };
+    let (width, target) = (values.dtype().size(), dense.as_mut_bytes()?);
+    for (index, value) in indices.as_slice::<i64>()?.chunks(limits.len()).zip(values.as_bytes()?.chunks(width)) {
+        let step = |place: i64, (at, &limit)| (0..limit).contains(at).then(|| place * limit + at);
+        let place = index.iter().zip(limits).try_fold(0, step);
+        let place = place.ok_or_else(|| Fault(format!("has the index {index:?}, expected one within {limits:?}")))?;
+        target[place as usize * width..][..width].copy_from_slice(value);
+    }
+    Ok(dense)
+}
