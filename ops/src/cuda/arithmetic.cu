@@ -15,7 +15,7 @@ __device__ __forceinline__ double apply(int op, double a, double b, i64*) {
 template <class T> __device__ __forceinline__ T apply(int op, T a, T b, i64* fault) {
     if (op != DIV) return (T)(op == ADD ? (u64)a + (u64)b : op == SUB ? (u64)a - (u64)b : (u64)a * (u64)b);
     if (b == 0) raise_fault(fault, 0);
-    return b == 0 || b == -1 ? (T)(0 - (u64)a) : a / b;
+    return b == 0 || (b < 1 && b == (T)-1) ? (T)(0 - (u64)a) : (T)(a / b);
 }
 
 template <class T>
@@ -34,6 +34,12 @@ extern "C" __global__ void combine(void* y, const void* a, const void* b, int ty
         case F32: combine_as<float>(y, a, b, op, walk, count, fault); break;
         case F64: combine_as<double>(y, a, b, op, walk, count, fault); break;
         case I32: combine_as<int>(y, a, b, op, walk, count, fault); break;
+        case I8: combine_as<signed char>(y, a, b, op, walk, count, fault); break;
+        case I16: combine_as<short>(y, a, b, op, walk, count, fault); break;
+        case U8: combine_as<unsigned char>(y, a, b, op, walk, count, fault); break;
+        case U16: combine_as<unsigned short>(y, a, b, op, walk, count, fault); break;
+        case U32: combine_as<unsigned>(y, a, b, op, walk, count, fault); break;
+        case U64: combine_as<u64>(y, a, b, op, walk, count, fault); break;
         default: combine_as<i64>(y, a, b, op, walk, count, fault);
     }
 }

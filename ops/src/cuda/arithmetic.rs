@@ -19,7 +19,7 @@ pub(crate) fn combine(
     [a, b]: [DevicePtr; 2],
 ) -> OpResult {
     let (y, dtype, count) = (cx.output_ptr(0)?, cx.output(0)?.dtype(), cx.output(0)?.len());
-    let can_fail = operator == Operator::Div && matches!(dtype, DType::I32 | DType::I64);
+    let can_fail = operator == Operator::Div && !matches!(dtype, DType::F32 | DType::F64);
     let fault = if can_fail { cx.error_flag(|_| zero_divisor())? } else { NULL };
     let walk = walk_arg(pairing.walk().dims())?;
     launch!(cx, Grid::elements(count), combine(y, a, b, type_code(dtype)?, operator as i32, walk, count, fault))

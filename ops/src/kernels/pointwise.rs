@@ -1,6 +1,6 @@
 //! Kernels in which an output depends on one input element, or on one row. Each can work in place.
 
-use rten_simd::{SimdOp, SimdUnaryOp};
+use rten_simd::SimdOp;
 
 use super::team::{RowWork, Team};
 use crate::simd::{Vector, dispatch};
@@ -25,7 +25,7 @@ impl Clamp {
     }
 
     #[inline(always)]
-    pub(super) fn apply_one(self, value: f32) -> f32 {
+    pub(crate) fn apply_one(self, value: f32) -> f32 {
         let value = if self.low > value { self.low } else { value };
         if self.high < value { self.high } else { value }
     }
@@ -40,7 +40,7 @@ pub(crate) struct Pass<'a> {
 
 impl Pass<'_> {
     /// Has `change` work in place on whole rows, given the number of the first.
-    fn change_rows(self, team: Team<'_>, row_len: usize, row_cycles: usize, change: &RowWork<'_>) {
+    pub(crate) fn change_rows(self, team: Team<'_>, row_len: usize, row_cycles: usize, change: &RowWork<'_>) {
         let (from, rows) = (self.from, CHUNK.div_ceil(row_len.max(1)));
         team.share_rows(self.to, row_len, row_cycles, &|first, to| {
             for (first, to) in (first..).step_by(rows).zip(to.chunks_mut(rows * row_len)) {
@@ -65,15 +65,6 @@ pub(crate) enum Function {
 #[inline(always)]
 fn leak(value: &mut f32, slope: f32) {
     *value = if *value < 0.0 { *value * slope } else { *value };
-}
-
-pub(crate) fn activate(team: Team<'_>, function: Function, pass: Pass<'_>) {
-    pass.change_rows(team, 1, 1, &|_, values| match function {
-        Function::Clamp(clamp) => values.iter_mut().for_each(|value| *value = clamp.apply_one(*value)),
-        Function::Leaky(slope) => values.iter_mut().for_each(|value| leak(value, slope)),
-        Function::Sigmoid => rten_vecmath::Sigmoid {}.map_mut(values),
-        Function::Tanh => rten_vecmath::Tanh {}.map_mut(values),
-    });
 }
 
 pub(crate) fn softmax(team: Team<'_>, row_len: usize, pass: Pass<'_>) {

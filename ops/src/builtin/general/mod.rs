@@ -10,6 +10,7 @@ mod identity;
 pub(crate) mod kernels;
 mod lookup;
 mod math;
+mod reduction;
 mod shaping;
 mod stylizer;
 #[cfg(test)]
@@ -19,8 +20,15 @@ pub(crate) mod training;
 pub use dropout::Dropout;
 pub use fills::constants::Constant;
 pub use identity::{AllReduce, Broadcast, CopyOnDeviceLike, Identity};
+pub use kernels::pairwise::BinaryFunction;
+pub use kernels::unary::UnaryFunction;
 pub use math::arithmetic::{Arithmetic, BroadcastMode, Operator};
+pub use math::binary::Binary;
+pub use math::cast::{Cast, CastLike};
+pub use math::logic::{Compare, Detect, Where};
 pub use math::sums::{Scale, Sum};
+pub use math::unary::{ClampBetween, Unary};
+pub use reduction::reduce::{Reduce, Reduction};
 pub use shaping::concat::Concat;
 
 use crate::Registry;
@@ -32,6 +40,7 @@ pub(super) fn register(registry: &mut Registry) {
     identity::register(registry);
     lookup::register(registry);
     math::register(registry);
+    reduction::register(registry);
     shaping::register(registry);
     stylizer::register(registry);
     training::register(registry);

@@ -1,16 +1,19 @@
 //! `Relu`, `LeakyRelu`, `PRelu`, `Clip`, `Sigmoid`, `Tanh` and `Softmax`.
 
+use std::any::Any;
+
 use ringmail_devices::DType;
 
 use super::images::{Images, Order};
 use super::map_first;
+use crate::builtin::general::Unary;
 use crate::builtin::general::checks::{bad_shape, product, resolve_axis};
-use crate::kernels::pointwise::{Clamp, Function, activate, leak_by_channel, softmax};
+use crate::kernels::pointwise::{Clamp, Function, leak_by_channel, softmax};
 use crate::kernels::team::Team;
 use crate::{ArgKind, GpuContext, Inputs, Op, OpContext, OpResult, Registry, Schema, ShapeContext, cuda};
 
 pub(super) fn register(registry: &mut Registry) {
-    let schema = |summary| Schema::new(1..=1, 1..=1).summary(summary).in_place(0, 0).on_gpu();
+    let schema = |summary| Schema::new(1..=1, 1..=1).summary(summary).pure().in_place(0, 0).on_gpu();
     for (name, function, summary) in [
         ("Relu", Function::Clamp(Clamp::RELU), "Replaces negative elements by zero."),
         ("Sigmoid", Function::Sigmoid, "Gives `1 / (1 + exp(-x))` for each element."),
@@ -29,7 +32,7 @@ pub(super) fn register(registry: &mut Registry) {
     });
 
     let prelu = Schema::new(2..=2, 1..=1).summary("Multiplies negative elements by one slope, or by their channel's.");
-    registry.add("PRelu", prelu.arg("order", ArgKind::Text).in_place(0, 0).on_gpu(), |spec| {
+    registry.add("PRelu", prelu.arg("order", ArgKind::Text).pure().in_place(0, 0).on_gpu(), |spec| {
         Ok(PRelu { order: Order::from_args(spec.args)? })
     });
 
@@ -42,20 +45,31 @@ pub(super) fn register(registry: &mut Registry) {
 
 pub(super) struct Activation(pub Function);
 
+impl Activation {
+    fn unary(&self) -> Unary {
+        Unary { function: self.0.into() }
+    }
+}
+
+impl Unary {
+    /// The op as a function of each element, if it is one. `Relu`, `Tanh` and the like have a type of their own.
+    pub fn of(op: &dyn Op) -> Option<Unary> {
+        let op = op as &dyn Any;
+        op.downcast_ref().copied().or_else(|| op.downcast_ref().map(Activation::unary))
+    }
+}
+
 impl Op for Activation {
     fn run(&self, cx: &mut OpContext<'_>) -> OpResult {
-        map_first(cx, |cx, pass| {
-            activate(Team::of(cx), self.0, pass);
-            Ok(())
-        })
+        self.unary().run(cx)
     }
 
     fn infer(&self, cx: &mut ShapeContext<'_>) -> OpResult {
-        cx.input_of(0, DType::F32)?;
-        cx.set_output_like(0, 0)
+        self.unary().infer(cx)
     }
 
     fn launch(&self, cx: &mut GpuContext<'_>) -> OpResult {
+        cx.input_of(0, DType::F32)?;
         cuda::pointwise::activate(cx, self.0)
     }
 }
@@ -82,13 +96,10 @@ impl PRelu {
 
 impl Op for PRelu {
     fn run(&self, cx: &mut OpContext<'_>) -> OpResult {
-        let run = self.slope_run(cx)?;
+        let Some(run) = self.slope_run(cx)? else { return Activation(Function::Leaky(cx.slice(1)?[0])).run(cx) };
         map_first(cx, |cx, pass| {
             let (team, slopes) = (Team::of(cx), cx.slice(1)?);
-            match run {
-                Some(run) => leak_by_channel(team, slopes, run, pass),
-                None => activate(team, Function::Leaky(slopes[0]), pass),
-            }
+            leak_by_channel(team, slopes, run, pass);
             Ok(())
         })
     }

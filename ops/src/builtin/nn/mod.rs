@@ -28,7 +28,7 @@ pub(super) fn register(registry: &mut Registry) {
 }
 
 /// Sets output 0 to input 0 as `change` leaves it, in the same layout, and in the same memory if that is free.
-fn map_first(cx: &mut OpContext<'_>, change: impl FnOnce(&OpContext<'_>, Pass<'_>) -> OpResult) -> OpResult {
+pub(crate) fn map_first(cx: &mut OpContext<'_>, change: impl FnOnce(&OpContext<'_>, Pass<'_>) -> OpResult) -> OpResult {
     cx.slice::<f32>(0)?;
     let (mut output, from) = match cx.take_input(0) {
         Some(taken) => (taken, None),

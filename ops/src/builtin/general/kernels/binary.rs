@@ -1,5 +1,7 @@
 //! Element-wise functions of two tensors, with broadcasting.
 
+use std::ops::Range;
+
 use ringmail_devices::{Element, Shape, Tensor};
 
 use super::PIECE_LEN;
@@ -60,27 +62,54 @@ pub(crate) enum Operand<'a, T> {
 }
 
 /// Applies `function` along one run. An operand that is shorter than the output is one repeated element.
-#[inline]
-fn apply_run<T: Copy>(output: &mut [T], left: Operand<'_, T>, right: Operand<'_, T>, function: impl Fn(T, T) -> T) {
+#[inline(always)]
+pub(crate) fn apply_run<T: Copy>(
+    output: &mut [T],
+    left: Operand<'_, T>,
+    right: Operand<'_, T>,
+    function: impl Fn(T, T) -> T,
+) {
     use Operand::{Apart, InOutput};
+    // Plain loops are compiled for the caller's instruction set, which an iterator's `for_each` need not be.
+    macro_rules! each {
+        ($item:pat in $items:expr => $step:expr) => {
+            for $item in $items {
+                $step;
+            }
+        };
+    }
     let output = output.iter_mut();
     match (left, right) {
-        (Apart(&[a]), Apart(b)) => output.zip(b).for_each(|(y, &b)| *y = function(a, b)),
-        (Apart(a), Apart(&[b])) => output.zip(a).for_each(|(y, &a)| *y = function(a, b)),
-        (Apart(a), Apart(b)) => output.zip(a).zip(b).for_each(|((y, &a), &b)| *y = function(a, b)),
-        (InOutput, Apart(&[b])) => output.for_each(|y| *y = function(*y, b)),
-        (InOutput, Apart(b)) => output.zip(b).for_each(|(y, &b)| *y = function(*y, b)),
-        (Apart(&[a]), InOutput) => output.for_each(|y| *y = function(a, *y)),
-        (Apart(a), InOutput) => output.zip(a).for_each(|(y, &a)| *y = function(a, *y)),
-        (InOutput, InOutput) => output.for_each(|y| *y = function(*y, *y)),
+        (Apart(&[a]), Apart(b)) => each!((y, &b) in output.zip(b) => *y = function(a, b)),
+        (Apart(a), Apart(&[b])) => each!((y, &a) in output.zip(a) => *y = function(a, b)),
+        (Apart(a), Apart(b)) => each!(((y, &a), &b) in output.zip(a).zip(b) => *y = function(a, b)),
+        (InOutput, Apart(&[b])) => each!(y in output => *y = function(*y, b)),
+        (InOutput, Apart(b)) => each!((y, &b) in output.zip(b) => *y = function(*y, b)),
+        (Apart(&[a]), InOutput) => each!(y in output => *y = function(a, *y)),
+        (Apart(a), InOutput) => each!((y, &a) in output.zip(a) => *y = function(a, *y)),
+        (InOutput, InOutput) => each!(y in output => *y = function(*y, *y)),
     }
+}
+
+/// The way through operands whose shapes broadcast to `shape`, which is not empty and whose size does not overflow.
+pub(crate) fn broadcast_walk<const N: usize>(shape: &[usize], operands: [&[usize]; N]) -> Walk<N> {
+    let mut next = [1; N];
+    Walk::new(shape.iter().rev().enumerate().map(|(from_end, &len)| {
+        let strides = std::array::from_fn(|side| {
+            let own = operands[side].iter().nth_back(from_end).copied().unwrap_or(1);
+            let stride = if own == 1 { 0 } else { next[side] };
+            next[side] *= own;
+            stride
+        });
+        Dim { len, strides }
+    }))
 }
 
 impl<T> Operand<'_, T> {
     #[inline]
-    fn run(self, start: usize, len: usize) -> Self {
+    fn run(self, range: Range<usize>) -> Self {
         match self {
-            Operand::Apart(data) => Operand::Apart(&data[start..start + len]),
+            Operand::Apart(data) => Operand::Apart(&data[range]),
             Operand::InOutput => Operand::InOutput,
         }
     }
@@ -102,17 +131,8 @@ impl Pairing {
 
     /// The operands' shapes broadcast to `shape`, whose size does not overflow.
     pub(crate) fn broadcast(shape: Shape, operands: [&[usize]; 2]) -> Pairing {
-        let mut next = [1, 1];
-        let dims = shape.iter().rev().enumerate().map(|(from_end, &len)| {
-            let strides = std::array::from_fn(|side| {
-                let own = operands[side].iter().nth_back(from_end).copied().unwrap_or(1);
-                let stride = if own == 1 { 0 } else { next[side] };
-                next[side] *= own;
-                stride
-            });
-            Dim { len, strides }
-        });
-        let walk = (!shape.contains(&0)).then(|| Walk::new(dims));
+        let is_plain = shape.contains(&0) || operands.iter().all(|&operand| operand == &shape[..]);
+        let walk = (!is_plain).then(|| broadcast_walk(&shape, operands));
         Pairing { shape, walk }
     }
 
@@ -121,23 +141,66 @@ impl Pairing {
         self.walk.clone().unwrap_or_else(|| Walk::new([Dim { len: self.shape.iter().product(), strides: [1, 1] }]))
     }
 
+    /// Calls `run` with stretches of `output` and each operand's range for them, which is as long or one element.
+    #[inline]
+    fn for_each_range<U: Send>(
+        &self,
+        cx: &OpContext<'_>,
+        output: &mut [U],
+        run: impl Fn(&mut [U], [Range<usize>; 2]) + Sync,
+    ) {
+        let strides = self.walk.as_ref().map_or([1, 1], |walk| walk.inner.strides);
+        let run = |output: &mut [U], starts: [usize; 2]| {
+            let range = |side: usize| starts[side]..starts[side] + if strides[side] == 0 { 1 } else { output.len() };
+            let ranges = [range(0), range(1)];
+            run(output, ranges);
+        };
+        cx.split_chunks(output, PIECE_LEN, |start, output| match &self.walk {
+            None => run(output, [start; 2]),
+            Some(walk) => walk.for_each_run(start, output, run),
+        });
+    }
+
+    /// Calls `run` with stretches of `output` and the operands for them, as [`apply_run`] takes them.
+    #[inline]
+    pub(crate) fn for_each_run<T: Copy + Send + Sync>(
+        &self,
+        cx: &OpContext<'_>,
+        output: &mut [T],
+        [left, right]: [Operand<'_, T>; 2],
+        run: impl Fn(&mut [T], Operand<'_, T>, Operand<'_, T>) + Sync,
+    ) {
+        self.for_each_range(cx, output, |output, [a, b]| run(output, left.run(a), right.run(b)));
+    }
+
     /// Fills `output` with `function` of each pair of elements.
     #[inline]
     pub(crate) fn apply<T: Copy + Send + Sync>(
         &self,
         cx: &OpContext<'_>,
         output: &mut [T],
-        [left, right]: [Operand<'_, T>; 2],
+        operands: [Operand<'_, T>; 2],
         function: impl Fn(T, T) -> T + Sync,
     ) {
-        let strides = self.walk.as_ref().map_or([1, 1], |walk| walk.inner.strides);
-        let run = |output: &mut [T], starts: [usize; 2]| {
-            let lens = strides.map(|stride| if stride == 0 { 1 } else { output.len() });
-            apply_run(output, left.run(starts[0], lens[0]), right.run(starts[1], lens[1]), &function);
-        };
-        cx.split_chunks(output, PIECE_LEN, |start, output| match &self.walk {
-            None => run(output, [start; 2]),
-            Some(walk) => walk.for_each_run(start, output, run),
+        self.for_each_run(cx, output, operands, |output, left, right| apply_run(output, left, right, &function));
+    }
+
+    /// As [`apply`](Self::apply), for operands that lie apart and may be of another type than the output.
+    #[inline]
+    pub(crate) fn zip<T: Sync, U: Send>(
+        &self,
+        cx: &OpContext<'_>,
+        output: &mut [U],
+        [left, right]: [&[T]; 2],
+        function: impl Fn(&T, &T) -> U + Sync + Copy,
+    ) {
+        self.for_each_range(cx, output, |output, [a, b]| {
+            let (output, function) = (output.iter_mut(), function);
+            match (&left[a], &right[b]) {
+                ([a], b) => output.zip(b).for_each(|(y, b)| *y = function(a, b)),
+                (a, [b]) => output.zip(a).for_each(|(y, a)| *y = function(a, b)),
+                (a, b) => output.zip(a).zip(b).for_each(|((y, a), b)| *y = function(a, b)),
+            }
         });
     }
 
@@ -147,6 +210,16 @@ impl Pairing {
         &self,
         cx: &mut OpContext<'_>,
         function: impl Fn(T, T) -> T + Sync,
+    ) -> OpResult<Tensor> {
+        self.combine_with(cx, |cx, output, operands| self.apply(cx, output, operands, function))
+    }
+
+    /// As [`combine`](Self::combine), with `fill` doing the work.
+    #[inline]
+    pub(crate) fn combine_with<T: Element + Copy>(
+        &self,
+        cx: &mut OpContext<'_>,
+        fill: impl FnOnce(&OpContext<'_>, &mut [T], [Operand<'_, T>; 2]),
     ) -> OpResult<Tensor> {
         let mut taken = None;
         for side in 0..2 {
@@ -160,7 +233,7 @@ impl Pairing {
         };
         let operand =
             |side| if taken_side == Some(side) { Ok(Operand::InOutput) } else { cx.slice(side).map(Operand::Apart) };
-        self.apply(cx, output.as_mut_slice()?, [operand(0)?, operand(1)?], function);
+        fill(cx, output.as_mut_slice()?, [operand(0)?, operand(1)?]);
         Ok(output)
     }
 }
@@ -173,7 +246,7 @@ pub(crate) fn map_input<T: Element + Copy>(cx: &mut OpContext<'_>, function: imp
         Some(tensor) => (tensor, Operand::InOutput),
         None => (cx.alloc_output(0, T::DTYPE, cx.input(0)?.shape())?, Operand::Apart(cx.slice(0)?)),
     };
-    cx.split_chunks(output.as_mut_slice()?, PIECE_LEN, |start, output| match source.run(start, output.len()) {
+    cx.split_chunks(output.as_mut_slice()?, PIECE_LEN, |start, output| match source.run(start..start + output.len()) {
         Operand::Apart(source) => output.iter_mut().zip(source).for_each(|(y, &x)| *y = function(x)),
         Operand::InOutput => output.iter_mut().for_each(|y| *y = function(*y)),
     });

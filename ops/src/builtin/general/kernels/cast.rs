@@ -84,6 +84,12 @@ fn convert_from<T: Convert>(read: &Reader<'_>, start: usize, output: &mut [T]) {
 
 /// Converts `source` into `output`, which has as many elements. With a context, the work is shared among threads.
 pub(crate) fn cast(cx: Option<&OpContext<'_>>, source: &Tensor, output: &mut Tensor) -> OpResult {
+    // Quantised nets convert the sums of each product, which is worth a loop without the wide step.
+    if let (Some(cx), DType::I32, DType::F32) = (cx, source.dtype(), output.dtype()) {
+        let sums = source.as_slice::<i32>()?;
+        cx.split_chunks(output.as_mut_slice()?, PIECE_LEN, |start, to| map_into(&sums[start..], to, |x| x as f32));
+        return Ok(());
+    }
     with_reader(source, output.dtype(), &mut |read| {
         with_dtype!(output.dtype(), T => match (cx, output.as_mut_slice::<T>()?) {
             (Some(cx), output) => cx.split_chunks(output, PIECE_LEN, |start, output| convert_from(read, start, output)),

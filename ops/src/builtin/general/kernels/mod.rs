@@ -3,11 +3,15 @@
 pub(crate) mod binary;
 pub(crate) mod cast;
 pub(crate) mod cells;
+pub(crate) mod fold;
 pub(crate) mod gather;
 pub(crate) mod join;
+pub(crate) mod pairwise;
 pub(crate) mod resample;
 pub(crate) mod strided;
+pub(crate) mod unary;
 pub(crate) mod walk;
+pub(crate) mod wide;
 
 use rand::SeedableRng;
 use rand_pcg::Pcg64Mcg;

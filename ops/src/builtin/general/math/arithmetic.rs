@@ -2,9 +2,12 @@
 
 use ringmail_devices::Shape;
 
+use super::binary::combine_as;
 use super::{NUMBERS, by_number};
 use crate::builtin::general::checks::{bad_arg, bad_shape, is_channels_last, sized};
 use crate::builtin::general::kernels::binary::{Number, Pairing, broadcast_shape, zero_divisor};
+use crate::builtin::general::kernels::pairwise::BinaryFunction;
+use crate::builtin::general::kernels::wide::{Class, set_output_as, wide_type};
 use crate::{
     ArgKind, Args, GpuContext, Inputs, Op, OpContext, OpError, OpResult, Registry, Schema, ShapeContext, cuda,
 };
@@ -36,6 +39,17 @@ pub enum Operator {
     Mul,
     /// `a / b`
     Div,
+}
+
+impl From<Operator> for BinaryFunction {
+    fn from(operator: Operator) -> BinaryFunction {
+        match operator {
+            Operator::Add => BinaryFunction::Add,
+            Operator::Sub => BinaryFunction::Sub,
+            Operator::Mul => BinaryFunction::Mul,
+            Operator::Div => BinaryFunction::Div,
+        }
+    }
 }
 
 /// How an [`Arithmetic`] op lines up inputs of different shapes.
@@ -95,7 +109,8 @@ pub struct Arithmetic {
 impl Arithmetic {
     #[inline]
     fn pairing(&self, inputs: &Inputs<'_>) -> OpResult<Pairing> {
-        let left = inputs.input_among(0, NUMBERS)?;
+        let is_integer = Class::Integer.holds(inputs.input(0)?.dtype());
+        let left = if is_integer { inputs.input(0)? } else { inputs.input_among(0, NUMBERS)? };
         let (left, right) = (left.shape(), inputs.input_of(1, left.dtype())?.shape());
         match self.broadcast {
             BroadcastMode::NumPy | BroadcastMode::Legacy { axis: None } if left == right => Ok(Pairing::same(left)),
@@ -132,7 +147,12 @@ fn compute<T: Number>(cx: &mut OpContext<'_>, operator: Operator, pairing: &Pair
 impl Op for Arithmetic {
     fn run(&self, cx: &mut OpContext<'_>) -> OpResult {
         let pairing = self.pairing(cx)?;
-        by_number!(cx, compute(cx, self.operator, &pairing))
+        let dtype = cx.input(0)?.dtype();
+        if NUMBERS.contains(&dtype) {
+            return by_number!(cx, compute(cx, self.operator, &pairing));
+        }
+        let wide = combine_as(cx, self.operator.into(), wide_type(dtype), &pairing, [cx.input(0)?, cx.input(1)?])?;
+        set_output_as(cx, 0, wide, dtype)
     }
 
     fn infer(&self, cx: &mut ShapeContext<'_>) -> OpResult {

@@ -1,8 +1,11 @@
-//! Element-wise arithmetic and conversion.
+//! Element-wise arithmetic, functions, logic and conversion.
 
 pub(super) mod arithmetic;
-mod cast;
+pub(super) mod binary;
+pub(super) mod cast;
+pub(super) mod logic;
 pub(super) mod sums;
+pub(super) mod unary;
 
 use ringmail_devices::DType;
 
@@ -10,11 +13,14 @@ use crate::Registry;
 
 pub(super) fn register(registry: &mut Registry) {
     arithmetic::register(registry);
+    binary::register(registry);
     cast::register(registry);
+    logic::register(registry);
     sums::register(registry);
+    unary::register(registry);
 }
 
-/// The types that arithmetic takes.
+/// The types for which arithmetic has loops of its own.
 const NUMBERS: &[DType] = &[DType::F32, DType::F64, DType::I32, DType::I64];
 
 /// Calls a function that is generic over `Number` with the type, one of [`NUMBERS`], of input 0.

@@ -7,7 +7,7 @@ use crate::builtin::general::kernels::binary::{Number, Operand, Pairing, map_inp
 use crate::{ArgKind, GpuContext, Inputs, Op, OpContext, OpError, OpResult, Registry, Schema, ShapeContext, cuda};
 
 pub(super) fn register(registry: &mut Registry) {
-    let schema = |inputs, summary| Schema::new(inputs, 1..=1).summary(summary).in_place(0, 0).on_gpu();
+    let schema = |inputs, summary| Schema::new(inputs, 1..=1).summary(summary).pure().in_place(0, 0).on_gpu();
 
     registry.add("Sum", schema(1..=usize::MAX, "Adds tensors of one shape, in order."), |_| Ok(Sum));
 

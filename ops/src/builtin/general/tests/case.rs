@@ -12,7 +12,7 @@ use crate::builtin::general::kernels::cast::converted;
 use crate::exec::{self, Slot};
 use crate::{Arg, Args, Host, Op, OpResult, PlannedOutput, Registry, Schema, SchemaInternals, SerialHost};
 
-pub(crate) const TYPES: [(&str, DType); 9] = [
+pub(crate) const TYPES: [(&str, DType); 11] = [
     ("f32", DType::F32),
     ("f64", DType::F64),
     ("f16", DType::F16),
@@ -21,6 +21,8 @@ pub(crate) const TYPES: [(&str, DType); 9] = [
     ("i32", DType::I32),
     ("i64", DType::I64),
     ("u8", DType::U8),
+    ("u32", DType::U32),
+    ("u64", DType::U64),
     ("bool", DType::Bool),
 ];
 

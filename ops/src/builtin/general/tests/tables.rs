@@ -21,8 +21,8 @@ pub(crate) fn rows(table: &str) -> impl Iterator<Item = (&str, Case, &str)> {
     })
 }
 
-pub(crate) const VALUES: &str = include_str!("values.txt");
-pub(crate) const ERRORS: &str = include_str!("errors.txt");
+pub(crate) const VALUES: &str = concat!(include_str!("values.txt"), include_str!("math_values.txt"),);
+pub(crate) const ERRORS: &str = concat!(include_str!("errors.txt"), include_str!("math_errors.txt"),);
 
 fn is_close(got: &Tensor, expected: &Tensor) -> bool {
     let floats = got.as_slice::<f32>().ok().zip(expected.as_slice::<f32>().ok());

@@ -11,8 +11,8 @@ use super::conv::FusedConv;
 use super::downcast;
 use super::sequence::value_or_unset;
 use crate::builtin::general::checks::product;
-use crate::builtin::general::{Arithmetic, BroadcastMode, Concat, Dropout, Scale, Sum};
-use crate::builtin::nn::activation::{Activation, PRelu};
+use crate::builtin::general::{Arithmetic, Binary, BroadcastMode, ClampBetween, Concat, Dropout, Scale, Sum, Unary};
+use crate::builtin::nn::activation::PRelu;
 use crate::builtin::nn::conv::ConvTranspose;
 use crate::builtin::nn::images::{Images, Order};
 use crate::builtin::nn::norm::{BatchNorm, InstanceNorm, Lrn};
@@ -41,7 +41,8 @@ impl LayoutAware {
         if let Some(fused) = downcast::<FusedNorm>(op) {
             return fused.sequence.awareness(fused.order);
         }
-        let order = (downcast::<Activation>(op).map(|_| Order::Nchw))
+        let order = (Unary::of(op).map(|_| Order::Nchw))
+            .or_else(|| downcast::<ClampBetween>(op).map(|_| Order::Nchw))
             .or_else(|| downcast::<Pool>(op).map(|op| op.order))
             .or_else(|| downcast::<PRelu>(op).map(|op| op.order))
             .or_else(|| downcast::<BatchNorm>(op).map(|op| op.order))
@@ -57,7 +58,9 @@ impl LayoutAware {
         }
         let shortcut = if downcast::<Concat>(op).is_some_and(|concat| concat.axis == 1 && !concat.add_axis) {
             Shortcut::JoinChannels
-        } else if downcast::<Arithmetic>(op).is_some_and(|op| op.broadcast == BroadcastMode::NumPy) {
+        } else if downcast::<Arithmetic>(op).is_some_and(|op| op.broadcast == BroadcastMode::NumPy)
+            || downcast::<Binary>(op).is_some()
+        {
             Shortcut::Permute { broadcasts: true }
         } else if downcast::<Sum>(op).is_some()
             || downcast::<Scale>(op).is_some()
