@@ -10,6 +10,7 @@ use super::compare::{compare, compare_sound, message, suits_gpu};
 use super::host::has_compiler;
 use super::properties::noise;
 use super::{SOURCES, entries};
+use crate::builtin::general::Unary;
 use crate::builtin::general::tests::case::{Case, REGISTRY, tensor};
 use crate::builtin::general::tests::tables::{ERRORS, VALUES, damaged, rows};
 use crate::{SchemaInternals, exec};
@@ -76,6 +77,11 @@ fn has_wild_filter(case: &Case) -> bool {
     case.op_type == "Conv" && case.inputs[1].as_slice().is_ok_and(is_wild)
 }
 
+/// On a GPU the activations take only float32, and say so.
+fn is_rare_activation(case: &Case) -> bool {
+    case.create().is_ok_and(|(op, _)| Unary::of(&*op).is_some()) && case.inputs[0].dtype() != DType::F32
+}
+
 #[test]
 fn damaged_cases_end_as_on_the_cpu() {
     if !has_compiler() {
@@ -83,7 +89,10 @@ fn damaged_cases_end_as_on_the_cpu() {
     }
     let mut rng = Pcg64Mcg::seed_from_u64(2);
     for sound in cases().filter(|case| case.inputs.iter().all(|input| input.len() < 200)) {
-        for case in (0..100).map(|_| damaged(&sound, &mut rng)).filter(|case| !has_wild_filter(case)) {
+        for case in (0..100)
+            .map(|_| damaged(&sound, &mut rng))
+            .filter(|case| !has_wild_filter(case) && !is_rare_activation(case))
+        {
             let outcome = exec::contain_panic(|| Ok(suits_gpu(&case).then(|| compare(&case))));
             assert!(outcome.is_ok(), "{case:?}");
         }
