@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use ringmail_actors::{LoadOptions, LoadedNet, OnOpStart, RunRequest};
 use ringmail_devices::Failure;
-use ringmail_graph::Request;
+use ringmail_graph::{OpKind, Request};
 
 use crate::batch::Batcher;
 use crate::{
@@ -257,7 +257,7 @@ fn warn_of_unknown_inputs(graph: &Graph, request: &Request) {
     let mut unknown: HashSet<&str> = request.inputs.iter().map(String::as_str).collect();
     let net = &graph.net;
     let known = || net.external_inputs.iter().chain(net.ops.iter().flat_map(|def| &def.inputs)).map(String::as_str);
-    let has_branches = net.ops.iter().any(|def| matches!(def.kind, ringmail_graph::OpKind::If(_)));
+    let has_branches = net.ops.iter().any(|def| matches!(def.kind, OpKind::If(_) | OpKind::Loop(_)));
     if unknown.is_empty() || has_branches {
         return;
     }

@@ -23,6 +23,7 @@ mod scheduler;
 mod stats;
 pub mod trace;
 mod traffic;
+mod turns;
 mod workspace;
 
 pub use admission::Priority;

@@ -13,8 +13,9 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use ringmail_devices::{Countdown, Value, ValueInternals};
+use ringmail_graph::Turns;
 use ringmail_graph::interpret::branch_seed;
-use ringmail_graph::program::{Branch, Program, Step, StepAction, Task};
+use ringmail_graph::program::{Branch, Program, Step, Task};
 use ringmail_ops::exec::{Slot, contain_panic};
 use ringmail_ops::{OpError, OpResult};
 
@@ -92,6 +93,7 @@ impl Frame {
 pub(crate) enum Role {
     Outermost(Outermost),
     Branch { parent: Arc<Run>, step: u32, side: usize },
+    Turn { parent: Arc<Run>, step: u32, turns: Box<Mutex<Option<Turns>>> },
 }
 
 pub(crate) struct Run {
@@ -141,24 +143,24 @@ impl Run {
     pub fn outermost(&self) -> &Outermost {
         match &self.role {
             Role::Outermost(outermost) => outermost,
-            Role::Branch { parent, .. } => parent.outermost(),
+            Role::Branch { parent, .. } | Role::Turn { parent, .. } => parent.outermost(),
         }
     }
 
-    fn branch(&self, step: u32, side: usize) -> &Branch {
-        let StepAction::If(branches) = &self.step(step).action else { unreachable!("only an If has branches") };
-        &branches[side]
+    pub fn branch(&self, step: u32, side: usize) -> &Branch {
+        &self.step(step).action.branches()[side]
     }
 
     /// The workspace version that a slot was filled from.
     pub fn entry_of(&self, slot: u32) -> Option<&Arc<Entry>> {
-        match &self.role {
-            Role::Outermost(outermost) => outermost.entry_of(slot),
-            Role::Branch { parent, step, side } => {
-                let position = parent.branch(*step, *side).inputs.iter().position(|&input| input == slot)?;
-                parent.entry_of(parent.program.slots_of(parent.step(*step)).0[position])
-            }
-        }
+        // A turn's first inputs change from one turn to the next.
+        let (parent, step, side, changing) = match &self.role {
+            Role::Outermost(outermost) => return outermost.entry_of(slot),
+            Role::Branch { parent, step, side } => (parent, *step, *side, 0),
+            Role::Turn { parent, step, .. } => (parent, *step, 0, parent.loop_of(*step).input_count()),
+        };
+        let position = parent.branch(step, side).inputs.iter().position(|&input| input == slot);
+        parent.entry_of(parent.program.slots_of(parent.step(step)).0[position.filter(|&it| it >= changing)?])
     }
 
     /// The time that a step slept, plus what the user says it costs in simulation.
@@ -232,7 +234,7 @@ impl Run {
         self.watch.iter().for_each(|watch| watch.end_on_cpu(self, step));
     }
 
-    /// The run of one branch of an `If` step, not yet started.
+    /// The run of one branch of an `If` step, or of the body of a `Loop`, not yet started.
     ///
     /// # Safety
     /// The step has started and not yet ended.
@@ -276,10 +278,25 @@ impl Run {
             Role::Outermost(outermost) => unsafe { outermost.finish(self, admitted) },
             // SAFETY: every task has ended, and the parent's step waits for this.
             Role::Branch { parent, step, side } => unsafe {
-                let outputs = parent.branch(*step, *side).outputs.iter().map(|&slot| self.frame.read(slot)).collect();
-                self.frame.clear_all();
-                parent.resume(*step, Ok(outputs));
+                parent.resume(*step, Ok(self.take_results(parent.branch(*step, *side))));
             },
+            // SAFETY: as for a branch.
+            Role::Turn { parent, step, turns } => unsafe {
+                parent.end_turn(*step, turns, self.take_results(parent.branch(*step, 0)));
+            },
+        }
+    }
+
+    /// Empties the frame of a run of `branch`, and gives its outputs.
+    ///
+    /// # Safety
+    /// Every task has ended.
+    unsafe fn take_results(&self, branch: &Branch) -> Vec<Value> {
+        // SAFETY: no step is using the frame.
+        unsafe {
+            let outputs = branch.outputs.iter().map(|&slot| self.frame.read(slot)).collect();
+            self.frame.clear_all();
+            outputs
         }
     }
 

@@ -7,7 +7,7 @@ use ringmail_ops::exec::{self, Later, Started};
 use ringmail_ops::{OpError, OpErrorInternals, OpResult, Registry, SerialHost, mix_seed};
 
 use crate::plan::versions::create_op;
-use crate::{Net, OpDef, OpKind};
+use crate::{Loop, Net, OpDef, OpKind, Turns};
 
 /// Blobs by name.
 pub type Blobs = HashMap<String, Value>;
@@ -22,7 +22,21 @@ pub fn branch_taken(condition: &Value) -> OpResult<usize> {
 
 /// The seed of a branch's run, from that of the outer run and the `If`'s index.
 pub fn branch_seed(run_seed: u64, op: u32) -> u64 {
-    mix_seed(mix_seed(run_seed, op.into()), 0)
+    turn_seed(run_seed, op, 0)
+}
+
+/// The seed of one turn of a `Loop`, from that of the outer run and the `Loop`'s index.
+pub fn turn_seed(run_seed: u64, op: u32, turn: u64) -> u64 {
+    mix_seed(mix_seed(run_seed, op.into()), turn)
+}
+
+fn read(def: &OpDef, position: usize, blobs: &Blobs) -> OpResult<Value> {
+    let value = |name: &String| blobs.get(name).cloned().or(name.is_empty().then_some(Value::UNSET));
+    def.inputs.get(position).and_then(value).ok_or_else(|| OpError::input(position, "has no value"))
+}
+
+fn read_all(def: &OpDef, blobs: &Blobs) -> OpResult<Vec<Value>> {
+    (0..def.inputs.len()).map(|position| read(def, position, blobs)).collect()
 }
 
 /// Runs nets op by op on the calling thread.
@@ -43,12 +57,28 @@ impl Interpreter<'_> {
                 .map_err(|error| locate(Failure::new(ErrorKind::Op, error.describe(&def.inputs))))?;
             if let Some(branch) = taken {
                 self.run(branch, blobs, branch_seed(run_seed, index as u32)).map_err(locate)?;
+            } else if let OpKind::Loop(of) = &def.kind {
+                self.run_loop(def, of, blobs, |turn| turn_seed(run_seed, index as u32, turn)).map_err(locate)?;
             }
         }
         Ok(())
     }
 
-    /// Runs one op. An `If` gives the branch to run instead.
+    fn run_loop(&self, def: &OpDef, of: &Loop, blobs: &mut Blobs, seed: impl Fn(u64) -> u64) -> Result<(), Failure> {
+        let failed = |error: OpError| Failure::new(ErrorKind::Op, error.describe(&def.inputs));
+        let mut turns = read_all(def, blobs).and_then(|inputs| Turns::new(of, &inputs)).map_err(failed)?;
+        let mut inner = blobs.clone();
+        while let Some(inputs) = turns.begin(of).map_err(failed)? {
+            inner.extend(of.body.external_inputs.iter().cloned().zip(inputs));
+            self.run(&of.body, &mut inner, seed(turns.done()))?;
+            let outputs = of.body.external_outputs.iter().map(|name| inner.get(name).cloned().unwrap_or(Value::UNSET));
+            turns.end(of, outputs.collect()).map_err(failed)?;
+        }
+        blobs.extend(def.outputs.iter().cloned().zip(turns.finish(of).map_err(failed)?));
+        Ok(())
+    }
+
+    /// Runs one op. An `If` gives the branch to run instead, and a `Loop` is left to the caller.
     fn run_op<'n>(
         &self,
         def: &'n OpDef,
@@ -56,15 +86,11 @@ impl Interpreter<'_> {
         blobs: &mut Blobs,
         host: &SerialHost,
     ) -> OpResult<Option<&'n Net>> {
-        let read = |position: usize| {
-            let value = |name: &String| blobs.get(name).cloned().or(name.is_empty().then_some(Value::UNSET));
-            def.inputs.get(position).and_then(value).ok_or_else(|| OpError::input(position, "has no value"))
-        };
         if let OpKind::If(branches) = &def.kind {
-            return Ok(Some(&branches[branch_taken(&read(0)?)?]));
+            return Ok(Some(&branches[branch_taken(&read(def, 0, blobs)?)?]));
         }
         let Some((op, _)) = create_op(def, self.registry)? else { return Ok(None) };
-        let inputs = (0..def.inputs.len()).map(read).collect::<OpResult<Vec<_>>>()?;
+        let inputs = read_all(def, blobs)?;
         let outputs = match exec::start(op.as_ref(), index, &inputs, def.outputs.len(), host)? {
             Started::Done(outputs) => outputs,
             Started::Later(later) => (self.wait)(later)?,

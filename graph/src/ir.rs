@@ -31,9 +31,11 @@ pub enum Action {
     Op(Arc<dyn Op>),
     /// Runs the first body if the first input is true, else the second.
     If(Box<[Body; 2]>),
+    /// Runs the body as the op's [`Loop`](crate::Loop) says, whose body's outputs it has.
+    Loop(Box<Body>),
 }
 
-/// One branch of an `If`.
+/// One branch of an `If`, or the body of a `Loop`.
 #[derive(Clone)]
 pub struct Body {
     /// Its ops. Their `members` index the branch's own net.

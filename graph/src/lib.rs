@@ -10,7 +10,9 @@ pub mod plan;
 pub mod program;
 pub mod rewrite;
 mod tensor_type;
+mod turns;
 
 pub use net::{Net, NetType, OpDef, OpKind};
 pub use plan::{Plan, Request};
 pub use tensor_type::{Dimension, TensorType};
+pub use turns::{Loop, Sweep, Turns};

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use ringmail_devices::Device;
 use ringmail_ops::{Args, Op, Schema};
 
-use crate::TensorType;
+use crate::{Loop, TensorType};
 
 /// How freely a net's ops may overlap. The answer is the same for all.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -76,6 +76,8 @@ pub enum OpKind {
     Given(Arc<dyn Op>, Arc<Schema>),
     /// Runs the first net if its first input is true, else the second. Both see the blobs of the outer net.
     If(Box<[Net; 2]>),
+    /// Runs a net again and again.
+    Loop(Box<Loop>),
 }
 
 /// One op of a [`Net`].

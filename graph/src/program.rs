@@ -15,13 +15,26 @@ pub enum StepAction {
     Op(Arc<dyn Op>),
     /// Runs the first branch if the first input is true, else the second.
     If(Box<[Branch; 2]>),
+    /// Runs the body as the op's [`Loop`](crate::Loop) says, whose body's outputs it has.
+    Loop(Box<Branch>),
     /// Brings its one input to this device.
     Copy(Device),
     /// Hands its one input to the run's callback for the early output with this number.
     Notify(usize),
 }
 
-/// One side of an `If`.
+impl StepAction {
+    /// The programs nested in the step.
+    pub fn branches(&self) -> &[Branch] {
+        match self {
+            StepAction::If(branches) => &branches[..],
+            StepAction::Loop(body) => std::slice::from_ref(body),
+            _ => &[],
+        }
+    }
+}
+
+/// One side of an `If`, or the body of a `Loop`.
 pub struct Branch {
     /// Its steps.
     pub program: Arc<Program>,
@@ -159,7 +172,7 @@ impl Program {
         match step.action {
             StepAction::Copy(to) => self.qualified(format!("the copy of `{}` to {to}", blob())),
             StepAction::Notify(_) => format!("the callback for `{}`", blob()),
-            StepAction::Op(_) | StepAction::If(_) => self.op_label(step.origin as usize),
+            StepAction::Op(_) | StepAction::If(_) | StepAction::Loop(_) => self.op_label(step.origin as usize),
         }
     }
 
@@ -178,7 +191,8 @@ impl Program {
     /// The index, in the outermost net, of the op that a step belongs to.
     pub fn outer_op(&self, step: u32) -> Option<usize> {
         let step = &self.steps[step as usize];
-        let own = matches!(step.action, StepAction::Op(_) | StepAction::If(_)).then_some(step.origin as usize);
+        let own = matches!(step.action, StepAction::Op(_) | StepAction::If(_) | StepAction::Loop(_))
+            .then_some(step.origin as usize);
         self.within.as_ref().map(|(outer, _)| *outer).or(own)
     }
 
@@ -194,7 +208,9 @@ impl Program {
 
     /// Words an op's error in the net's own ops and blobs.
     pub fn explain(&self, step: u32, error: OpError) -> Failure {
-        let Step { action: StepAction::Op(_) | StepAction::If(_), origin, .. } = self.steps[step as usize] else {
+        let Step { action: StepAction::Op(_) | StepAction::If(_) | StepAction::Loop(_), origin, .. } =
+            self.steps[step as usize]
+        else {
             return self.locate(step, Failure::new(ErrorKind::Op, error));
         };
         let members = &self.details[step as usize].members;

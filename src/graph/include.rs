@@ -16,8 +16,10 @@ pub struct Included<'g> {
 fn for_each_op(ops: &mut [OpDef], visit: &mut impl FnMut(&mut OpDef)) {
     for def in ops {
         visit(def);
-        if let OpKind::If(bodies) = &mut def.kind {
-            bodies.iter_mut().for_each(|body| for_each_op(&mut body.ops, visit));
+        match &mut def.kind {
+            OpKind::If(bodies) => bodies.iter_mut().for_each(|body| for_each_op(&mut body.ops, visit)),
+            OpKind::Loop(of) => for_each_op(&mut of.body.ops, visit),
+            _ => {}
         }
     }
 }
@@ -30,6 +32,9 @@ fn add_prefix(graph: &mut Graph, prefix: &str) {
     for_each_op(ops, &mut |def| {
         def.inputs.iter_mut().chain(&mut def.outputs).chain(&mut def.control_inputs).for_each(add);
         add(&mut def.name);
+        if let OpKind::Loop(of) = &mut def.kind {
+            of.body.external_inputs.iter_mut().chain(&mut of.body.external_outputs).for_each(add);
+        }
         def.device = def.device.or(*device);
     });
     external_inputs

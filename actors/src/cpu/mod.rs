@@ -101,6 +101,11 @@ impl Run {
         self.submit_in(Lane::Resumed, items);
     }
 
+    /// Starts a branch or a turn. One that is on the CPU alone needs no message.
+    pub fn start_nested(self) {
+        self.start(None, |run| if run.program.cpu_only { run.submit_items(roots(run)) } else { run.submit() });
+    }
+
     /// Starts a run that is on the CPU alone, and works on it on this thread for as long as that helps.
     pub fn join_in(self: &Arc<Self>) {
         match self.own_workers.as_deref().unwrap_or(&self.shared.workers) {

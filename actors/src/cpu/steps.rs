@@ -14,7 +14,7 @@ use ringmail_graph::program::StepAction;
 use ringmail_ops::exec::{self, Later, contain_panic};
 use ringmail_ops::{Host, OpError, OpResult};
 
-use super::{CpuMessage, Item, roots};
+use super::{CpuMessage, Item};
 use crate::gpu::GpuMessage;
 use crate::hook::Queued;
 use crate::inside::Inside;
@@ -25,6 +25,7 @@ use crate::scheduler::{Fences, SchedulerMessage};
 pub(super) enum Rest {
     Future(Later),
     Branch(usize),
+    Loop,
     OpFailed(OpError),
     CheckFailed(Box<Failure>),
 }
@@ -96,6 +97,7 @@ unsafe fn begin_other(run: &Run, index: u32) -> OpResult<Option<Rest>> {
     let first = unsafe { run.frame.read(run.program.slots_of(step).0[0]) };
     match step.action {
         StepAction::If(_) => Ok(Some(Rest::Branch(branch_taken(&first)?))),
+        StepAction::Loop(_) => Ok(Some(Rest::Loop)),
         StepAction::Notify(number) => {
             run.take_callback(number).into_iter().for_each(|callback| callback(&first));
             Ok(None)
@@ -115,10 +117,12 @@ pub(super) unsafe fn settle(run: &Arc<Run>, index: u32, rest: Rest) -> bool {
         Rest::CheckFailed(failure) => run.control.fail(*failure),
         Rest::Branch(side) => {
             // SAFETY: the step is under way.
-            unsafe { run.branch_run(index, side) }.start(None, |branch| match branch.program.cpu_only {
-                true => branch.submit_items(roots(branch)),
-                false => branch.submit(),
-            });
+            unsafe { run.branch_run(index, side) }.start_nested();
+            return true;
+        }
+        Rest::Loop => {
+            // SAFETY: passed on to the caller.
+            unsafe { run.start_loop(index) };
             return true;
         }
         Rest::Future(later) => {

@@ -5,6 +5,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use ringmail_devices::{ErrorKind, Failure};
+use ringmail_graph::program::StepAction;
 use ringmail_ops::OpError;
 use ringmail_ops::exec::contain_panic;
 use tracing::{Dispatch, Level, Span, dispatcher};
@@ -232,11 +233,15 @@ impl Watch {
     }
 
     /// The watch on the branch that an `If` has chosen. In a trace the `If` ends here, and its branch's ops follow.
+    ///
+    /// A `Loop` is one span for all its turns, whose number has no bound. Observers still hear of its body's ops.
     pub fn branch(&self, run: &Run, step: u32, side: usize, steps: usize) -> Box<Watch> {
-        self.stamp(run, step, Mark::end);
         let sheet = self.sheet.as_ref().map(|outer| {
             let sheet = Sheet::new(steps);
-            outer.branches.lock().push((step, side, sheet.clone()));
+            if matches!(run.step(step).action, StepAction::If(_)) {
+                self.stamp(run, step, Mark::end);
+                outer.branches.lock().push((step, side, sheet.clone()));
+            }
             sheet
         });
         Box::new(Watch { whole: self.whole.clone(), sheet })

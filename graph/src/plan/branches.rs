@@ -1,17 +1,19 @@
 //! `If`: what its branches touch in the outer net, and their nested plans.
 
 use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
 
 use ringmail_devices::{ErrorKind, Failure};
 
-use super::versions::Outside;
+use super::loops::captured_names;
+use super::versions::{Outside, Versioned};
 use super::{Planner, fold};
 use crate::ir::{Action, Body, Ids, Ir, Node, NodeId, VersionId};
-use crate::{Net, OpDef, OpKind};
+use crate::{Loop, Net, OpDef, OpKind};
 
 pub(crate) const BRANCH_NAMES: [&str; 2] = ["then_net", "else_net"];
 
-/// An `If` whose branches are planned once the outer net has said which of their writes it needs.
+/// An `If` or a `Loop`, whose bodies are planned once the outer net has said which of their writes it needs.
 pub(super) struct PendingIf<'a> {
     node: NodeId,
     /// Outer blobs that the op does not list as inputs, each with whether it may be unset.
@@ -21,20 +23,29 @@ pub(super) struct PendingIf<'a> {
     pub writes: Vec<&'a str>,
 }
 
+impl<'a> PendingIf<'a> {
+    pub fn of_loop(node: NodeId, of: &'a Loop) -> PendingIf<'a> {
+        let unlisted_reads = captured_names(of).into_iter().map(|name| (name, false)).collect();
+        PendingIf { node, unlisted_reads, control_reads: Vec::new(), writes: Vec::new() }
+    }
+}
+
 #[derive(Default)]
-struct Touched<'a> {
-    reads: Vec<&'a str>,
+pub(super) struct Touched<'a> {
+    pub reads: Vec<&'a str>,
     control_reads: Vec<&'a str>,
     writes: Vec<&'a str>,
 }
 
-fn touch<'a>(net: &'a Net, written: &mut HashSet<&'a str>, touched: &mut Touched<'a>) {
+pub(super) fn touch<'a>(net: &'a Net, written: &mut HashSet<&'a str>, touched: &mut Touched<'a>) {
     for def in &net.ops {
         touched.reads.extend(def.inputs.iter().map(String::as_str).filter(|name| !written.contains(name)));
         touched.control_reads.extend(def.control_inputs.iter().map(String::as_str));
         let first_write = touched.writes.len();
         if let OpKind::If(bodies) = &def.kind {
             bodies.iter().for_each(|body| touch(body, &mut written.clone(), touched));
+        } else if let OpKind::Loop(of) = &def.kind {
+            touched.reads.extend(captured_names(of).into_iter().filter(|name| !written.contains(name)));
         }
         touched.writes.extend(def.outputs.iter().map(String::as_str));
         written.extend(&touched.writes[first_write..]);
@@ -58,19 +69,39 @@ pub(super) fn scan<'a>(node: NodeId, def: &'a OpDef, bodies: &'a [Net; 2]) -> Re
     Ok(PendingIf { node, unlisted_reads, control_reads, writes })
 }
 
-/// The outer net as a branch sees it.
-struct Captured<'a> {
-    /// The position among the `If`'s inputs of each name, and whether that input is constant.
-    positions: HashMap<&'a str, (usize, bool)>,
-    versions: Vec<Option<VersionId>>,
+/// The outer net as a body sees it.
+pub(super) struct Captured {
+    /// The name of each of the node's inputs within the body, and its version there once the body has asked for it.
+    inputs: Vec<(Arc<str>, Option<VersionId>)>,
+    /// The position among those of each name, and whether that input is constant.
+    positions: HashMap<Arc<str>, (usize, bool)>,
 }
 
-impl Outside for Captured<'_> {
-    fn version(&mut self, name: &str, _optional: bool, ir: &mut Ir) -> Result<VersionId, String> {
-        let &(position, constant) = self.positions.get(name).ok_or_else(|| format!("`{name}` is missing"))?;
+impl Captured {
+    /// The body knows the first inputs of `node` by its `own` names, and gets other values for them in each turn.
+    pub fn new(node: &Node, outer: &Ir, own: &[String]) -> Captured {
+        let shared = node.inputs[own.len()..].iter().map(|&input| &outer.versions[input as usize]);
+        let own = own.iter().map(|name| (name.as_str().into(), false));
+        let all = own.chain(shared.map(|version| (version.name.clone(), version.constant)));
+        let (inputs, positions) = all
+            .enumerate()
+            .map(|(position, (name, constant))| ((name.clone(), None), (name, (position, constant))))
+            .unzip();
+        Captured { inputs, positions }
+    }
+}
+
+impl Outside for Captured {
+    fn version(&mut self, name: &str, optional: bool, ir: &mut Ir) -> Result<VersionId, String> {
         let version = ir.add_version(name.into());
-        ir.versions[version as usize].constant = constant;
-        Ok(*self.versions[position].insert(version))
+        match self.positions.get(name) {
+            Some(&(position, constant)) => {
+                ir.versions[version as usize].constant = constant;
+                Ok(*self.inputs[position].1.insert(version))
+            }
+            None if optional => Ok(version),
+            None => Err(format!("`{name}` is missing")),
+        }
     }
 }
 
@@ -91,6 +122,10 @@ impl Planner<'_> {
         let mut hoisted = Vec::new();
         for PendingIf { node: id, .. } in pending {
             let (index, def) = (id as usize, &net.ops[id as usize]);
+            if let OpKind::Loop(of) = &def.kind {
+                let locate = |failure: Failure| failure.within(format_args!("{}, body", def.label(index))).at_op(index);
+                hoisted.extend(self.attach_loop(of, id, ir).map_err(locate)?);
+            }
             let OpKind::If(nets) = &def.kind else { continue };
             // A write that nothing needs would keep the branch's ops from being fused.
             ir.nodes[index].outputs.retain(|output| is_needed[*output as usize]);
@@ -100,7 +135,7 @@ impl Planner<'_> {
                 })
             });
             let mut bodies = Box::new([then_body?, else_body?]);
-            hoisted.extend(hoist_folded(&mut bodies, id, ir));
+            hoisted.extend(hoist_folded(&mut *bodies, id, ir));
             ir.nodes[index].action = Action::If(bodies);
         }
         // Hoisted nodes read only constants, so they may go first.
@@ -111,26 +146,28 @@ impl Planner<'_> {
     }
 
     fn plan_body(&mut self, net: &Net, node: &Node, outer: &Ir) -> Result<Body, Failure> {
-        let inputs = || node.inputs.iter().map(|&input| &outer.versions[input as usize]);
-        let mut captured = Captured {
-            positions: inputs()
-                .enumerate()
-                .map(|(position, input)| (&*input.name, (position, input.constant)))
-                .collect(),
-            versions: vec![None; node.inputs.len()],
-        };
+        let mut captured = Captured::new(node, outer, &[]);
         let mut versioned = self.version(net, &mut captured)?;
         let mut outputs = Vec::new();
         for &output in &node.outputs {
             let version = versioned.current(&outer.versions[output as usize].name, true, &mut captured);
-            let version = version.map_err(|message| Failure::new(ErrorKind::BadNet, message))?;
-            versioned.ir.versions[version as usize].kept = true;
-            outputs.push(version);
+            outputs.push(version.map_err(|message| Failure::new(ErrorKind::BadNet, message))?);
         }
+        self.finish_body(net, versioned, captured, outputs)
+    }
+
+    /// Plans the rest of a body, once its `outputs` are known.
+    pub(super) fn finish_body(
+        &mut self,
+        net: &Net,
+        versioned: Versioned<'_>,
+        captured: Captured,
+        outputs: Vec<VersionId>,
+    ) -> Result<Body, Failure> {
         let mut ir = versioned.ir;
-        let known = captured.versions.into_iter().zip(inputs());
-        let inputs =
-            known.map(|(version, input)| version.unwrap_or_else(|| ir.add_version(input.name.clone()))).collect();
+        outputs.iter().for_each(|&output| ir.versions[output as usize].kept = true);
+        let known = captured.inputs.into_iter();
+        let inputs = known.map(|(name, version)| version.unwrap_or_else(|| ir.add_version(name))).collect();
         self.attach_branches(net, &mut ir, versioned.branches)?;
         self.rewrite(&mut ir);
         Ok(Body { ir, inputs, outputs })
@@ -138,9 +175,9 @@ impl Planner<'_> {
 }
 
 /// Moves the branches' folded ops to the outer net, whose cache then holds them. Their results become inputs of the `If`.
-fn hoist_folded(bodies: &mut [Body; 2], id: NodeId, outer: &mut Ir) -> Vec<Node> {
+pub(super) fn hoist_folded(bodies: &mut [Body], id: NodeId, outer: &mut Ir) -> Vec<Node> {
     let mut hoisted = Vec::new();
-    for side in 0..2 {
+    for side in 0..bodies.len() {
         let if_inputs = outer.nodes[id as usize].inputs.iter().copied();
         let mut to_outer: HashMap<VersionId, VersionId> = bodies[side].inputs.iter().copied().zip(if_inputs).collect();
         for mut node in fold::take_constant_nodes(&mut bodies[side].ir) {
@@ -151,8 +188,9 @@ fn hoist_folded(bodies: &mut [Body; 2], id: NodeId, outer: &mut Ir) -> Vec<Node>
                 to_outer.insert(*output, version);
                 outer.nodes[id as usize].inputs.push(version);
                 bodies[side].inputs.push(std::mem::replace(output, version));
-                let unused = bodies[1 - side].ir.add_version(name);
-                bodies[1 - side].inputs.push(unused);
+                if let Some(other) = bodies.get_mut(1 - side) {
+                    other.inputs.push(other.ir.add_version(name));
+                }
             }
             hoisted.push(Node { origin: id, members: Ids::new(), ..node });
         }

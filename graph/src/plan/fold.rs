@@ -28,7 +28,7 @@ pub(super) fn take_constant_nodes(ir: &mut Ir) -> Vec<Node> {
 pub(super) fn extract(ir: &mut Ir) -> Vec<Folded> {
     let folded = |node: Node| match node.action {
         Action::Op(op) => Some(Folded { op, inputs: node.inputs, outputs: node.outputs }),
-        Action::If(_) => None,
+        Action::If(_) | Action::Loop(_) => None,
     };
     take_constant_nodes(ir).into_iter().filter_map(folded).collect()
 }

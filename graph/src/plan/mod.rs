@@ -25,6 +25,7 @@ mod chains;
 mod copies;
 mod fold;
 mod lists;
+mod loops;
 mod place;
 mod tasks;
 pub(crate) mod versions;

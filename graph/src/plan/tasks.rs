@@ -199,20 +199,25 @@ fn list_chains(ir: &Ir, predecessors: &[Option<NodeId>]) -> Vec<Chain> {
 }
 
 fn draft_step(node: Node, task: u32, net: &Net, within: Option<&(usize, String)>, net_type: NetType) -> Draft {
+    let index = node.origin as usize;
+    let nested = |Body { ir, inputs, outputs }, body: &Net, name: &str| {
+        let (outer, path) = within.map_or((index, String::new()), |(outer, path)| (*outer, format!("{path}, ")));
+        let within = (outer, format!("{path}{}, {name}", net.ops[index].label(index)));
+        let wanted = Wanted { on_host: outputs, ..Wanted::default() };
+        let built = build(ir, Arc::new(body.clone()), Some(within), net_type, &wanted);
+        Branch { program: Arc::new(built.program), inputs, outputs: built.on_host }
+    };
     let action = match node.action {
         Action::Op(op) => StepAction::Op(op),
         Action::If(bodies) => {
-            let (index, def) = (node.origin as usize, &net.ops[node.origin as usize]);
-            let OpKind::If(nets) = &def.kind else { unreachable!("only an If op becomes an If node") };
-            let (outer, path) = within.map_or((index, String::new()), |(outer, path)| (*outer, format!("{path}, ")));
-            let branch = |side: usize, Body { ir, inputs, outputs }| {
-                let within = (outer, format!("{path}{}, {}", def.label(index), BRANCH_NAMES[side]));
-                let wanted = Wanted { on_host: outputs, ..Wanted::default() };
-                let built = build(ir, Arc::new(nets[side].clone()), Some(within), net_type, &wanted);
-                Branch { program: Arc::new(built.program), inputs, outputs: built.on_host }
-            };
+            let OpKind::If(nets) = &net.ops[index].kind else { unreachable!("only an If op becomes an If node") };
+            let branch = |side: usize, body| nested(body, &nets[side], BRANCH_NAMES[side]);
             let [then_body, else_body] = *bodies;
             StepAction::If(Box::new([branch(0, then_body), branch(1, else_body)]))
+        }
+        Action::Loop(body) => {
+            let OpKind::Loop(of) = &net.ops[index].kind else { unreachable!("only a Loop op becomes a Loop node") };
+            StepAction::Loop(Box::new(nested(*body, &of.body, "body")))
         }
     };
     let details = StepDetails { task, members: node.members, schema: node.schema };
@@ -249,9 +254,7 @@ fn assemble(mut drafts: Drafts, slots: Vec<SlotInfo>, net: Arc<Net>, within: Opt
         while let Some(Draft { action, origin, inputs, outputs, details }) =
             steps.next_if(|step| step.details.task as usize == id)
         {
-            if let StepAction::If(branches) = &action {
-                program.cpu_only &= branches.iter().all(|branch| branch.program.cpu_only);
-            }
+            program.cpu_only &= action.branches().iter().all(|branch| branch.program.cpu_only);
             let (input_count, output_count) = (inputs.len() as u32, outputs.len() as u32);
             program.steps.push(Step {
                 action,

@@ -133,6 +133,7 @@ impl Planner<'_> {
         let created = create_op(def, self.registry).map_err(|error| error.describe(&def.inputs))?;
         let pending = match &def.kind {
             OpKind::If(bodies) => Some(branches::scan(id, def, bodies)?),
+            OpKind::Loop(of) => Some(PendingIf::of_loop(id, of)),
             _ => None,
         };
 
@@ -149,7 +150,7 @@ impl Planner<'_> {
         }
 
         let mut outputs = Ids::new();
-        if let Some(pending) = &pending {
+        if let (Some(pending), OpKind::If(_)) = (&pending, &def.kind) {
             for &name in &pending.writes {
                 let blob = &versioned.blobs[name];
                 let was_written = !blob.is_scratch && blob.version.and_then(|old| versioned.writer(old)).is_some();
@@ -157,9 +158,10 @@ impl Planner<'_> {
                 let is_scratch = !was_written && !def.outputs.iter().any(|listed| listed == name);
                 versioned.blobs.entry(name).or_default().is_scratch = is_scratch;
             }
-        } else if let Some((op, _)) = &created {
+        } else {
             for (position, name) in def.outputs.iter().enumerate() {
-                outputs.push(versioned.note_write(name, id, op.writes_output(position), rename, parents));
+                let happens = created.as_ref().is_none_or(|(op, _)| op.writes_output(position));
+                outputs.push(versioned.note_write(name, id, happens, rename, parents));
             }
         }
 
@@ -199,7 +201,7 @@ impl Planner<'_> {
 
 pub(crate) type Created = (Arc<dyn Op>, Arc<Schema>);
 
-/// Checks an op against its schema and makes it. An `If` gives `None`.
+/// Checks an op against its schema and makes it. An `If` or a `Loop` gives `None`.
 pub(crate) fn create_op(def: &OpDef, registry: &ringmail_ops::Registry) -> OpResult<Option<Created>> {
     // A user's factory may panic.
     let create =
@@ -211,6 +213,6 @@ pub(crate) fn create_op(def: &OpDef, registry: &ringmail_ops::Registry) -> OpRes
             schema.check(&def.inputs, &def.outputs, &def.args)?;
             Ok(Some((op.clone(), schema.clone())))
         }
-        OpKind::If(_) => Ok(None),
+        OpKind::If(_) | OpKind::Loop(_) => Ok(None),
     }
 }

@@ -256,8 +256,11 @@ impl<'m> Converter<'m> {
                 (Some(opset), _) if opset > NEWEST_OPSET => {
                     return refuse(format!("opset {opset} (the newest known is {NEWEST_OPSET})"));
                 }
-                (Some(opset), "If" | "Loop" | "Scan") => return self.add_control(def, opset, &attributes, scope, ops),
-                _ => {}
+                (Some(opset), op_type) => {
+                    if let Some(op_type) = ["If", "Loop", "Scan"].into_iter().find(|&known| known == op_type) {
+                        return self.add_control(def, (op_type, opset), &attributes, scope, ops);
+                    }
+                }
             }
         }
         let Some(rule) = self.rules.get(full_name.as_str()) else {

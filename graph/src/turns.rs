@@ -1,0 +1,178 @@
+//! What a `Loop` does between the turns of its body. The interpreter and the engine both go by this.
+
+use ringmail_devices::{DType, Shape, Tensor, Value, ValueInternals};
+use ringmail_ops::{OpError, OpResult};
+
+use crate::Net;
+
+/// The axis along which a tensor has one slice for each turn.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Sweep {
+    /// A negative one counts from the end.
+    pub axis: i64,
+    /// Whether the first turn has the last slice.
+    pub is_reversed: bool,
+}
+
+/// A body that runs again and again.
+///
+/// | | The op's | The body's external ones |
+/// |---|---|---|
+/// | Inputs | most turns, condition, carried..., sliced... | turn, condition, carried..., slices... |
+/// | Outputs | carried..., stacked... | condition, carried..., slices... |
+///
+/// The op's first two inputs may be absent. The body can read the outer net's blobs, and what it writes stays inside.
+#[derive(Clone)]
+pub struct Loop {
+    /// One turn.
+    pub body: Net,
+    /// How each sliced input is cut.
+    pub sliced: Vec<Sweep>,
+    /// How each stacked output is joined, and the type and shape of its slices if there turn out to be none.
+    pub stacked: Vec<(Sweep, DType, Shape)>,
+}
+
+impl Loop {
+    /// How many of the op's inputs the body gets anew in each turn.
+    pub fn input_count(&self) -> usize {
+        self.body.external_inputs.len()
+    }
+
+    fn first_sliced(&self) -> usize {
+        self.input_count() - self.sliced.len()
+    }
+}
+
+/// A [`Loop`] under way.
+pub struct Turns {
+    done: i64,
+    most: i64,
+    goes_on: bool,
+    carried: Vec<Value>,
+    /// Each with its axis.
+    sliced: Vec<(Tensor, usize)>,
+    slices: Vec<Vec<Tensor>>,
+}
+
+fn only<T: ringmail_devices::Element>(value: &Value) -> Result<T, String> {
+    match value.as_tensor().map(Tensor::as_slice::<T>) {
+        Some(Ok([element])) => Ok(element.clone()),
+        _ => Err(format!("is {value:?}, expected one {}", T::DTYPE)),
+    }
+}
+
+impl Sweep {
+    fn axis_among(self, rank: usize) -> Option<usize> {
+        usize::try_from(if self.axis < 0 { self.axis + rank as i64 } else { self.axis }).ok().filter(|&at| at < rank)
+    }
+
+    fn position(self, turn: usize, count: usize) -> usize {
+        if self.is_reversed { count - 1 - turn } else { turn }
+    }
+}
+
+/// Where, in elements, the runs of slice `position` along `axis` start in a tensor of `shape`, and their length.
+fn runs(shape: &[usize], axis: usize, position: usize) -> (impl Iterator<Item = usize> + use<>, usize) {
+    let (len, count) = (shape[axis + 1..].iter().product::<usize>(), shape[axis]);
+    let rows = if len == 0 { 0 } else { shape[..axis].iter().product() };
+    ((0..rows).map(move |row| (row * count + position) * len), len)
+}
+
+/// Copies `len` elements for each pair of a start in `source` and one in `target`.
+fn copy(source: &Tensor, target: &mut Tensor, starts: impl Iterator<Item = (usize, usize)>, len: usize) -> OpResult {
+    if source.dtype() == DType::String {
+        let (source, target) = (source.as_slice::<String>()?, target.as_mut_slice::<String>()?);
+        starts.for_each(|(from, to)| target[to..][..len].clone_from_slice(&source[from..][..len]));
+    } else {
+        let (width, source, target) = (source.dtype().size(), source.as_bytes()?, target.as_mut_bytes()?);
+        let bytes = |start: usize| start * width..(start + len) * width;
+        starts.for_each(|(from, to)| target[bytes(to)].copy_from_slice(&source[bytes(from)]));
+    }
+    Ok(())
+}
+
+impl Turns {
+    /// Starts from the op's inputs.
+    pub fn new(of: &Loop, inputs: &[Value]) -> OpResult<Turns> {
+        let given = |index: usize| Some(&inputs[index]).filter(|value| value.is_set());
+        let mut most = given(0).map_or(Ok(i64::MAX), only).map_err(|why| OpError::input(0, why))?;
+        let goes_on = given(1).map_or(Ok(true), only).map_err(|why| OpError::input(1, why))?;
+        let mut sliced: Vec<(Tensor, usize)> = Vec::new();
+        for (sweep, index) in of.sliced.iter().zip(of.first_sliced()..) {
+            let with_axis = |tensor: &Tensor| Some((tensor.clone(), sweep.axis_among(tensor.shape().len())?));
+            let (tensor, axis) = inputs[index].as_tensor().and_then(with_axis).ok_or_else(|| {
+                OpError::input(index, format!("is {:?}, expected a tensor with an axis {}", inputs[index], sweep.axis))
+            })?;
+            let count = tensor.shape()[axis];
+            if let Some(first) = sliced.first().map(|(tensor, axis)| tensor.shape()[*axis]).filter(|&it| it != count) {
+                return Err(OpError::input(index, format!("has {count} slices along axis {axis}, expected {first}")));
+            }
+            most = most.min(count as i64);
+            sliced.push((tensor, axis));
+        }
+        let carried = inputs[2..of.first_sliced()].to_vec();
+        Ok(Turns { done: 0, most, goes_on, carried, sliced, slices: vec![Vec::new(); of.stacked.len()] })
+    }
+
+    /// How many turns have ended.
+    pub fn done(&self) -> u64 {
+        self.done as u64
+    }
+
+    /// The body's inputs for the next turn, if there is one.
+    pub fn begin(&mut self, of: &Loop) -> OpResult<Option<Vec<Value>>> {
+        if !self.goes_on || self.done >= self.most {
+            return Ok(None);
+        }
+        let mut inputs = vec![Tensor::scalar(self.done).into(), Tensor::scalar(true).into()];
+        inputs.append(&mut self.carried);
+        for ((whole, axis), sweep) in self.sliced.iter().zip(&of.sliced) {
+            let mut shape = Shape::from_slice(whole.shape());
+            let position = sweep.position(self.done as usize, shape.remove(*axis));
+            let (mut slice, (starts, len)) =
+                (Tensor::zeros(whole.dtype(), shape)?, runs(whole.shape(), *axis, position));
+            copy(whole, &mut slice, starts.enumerate().map(|(row, start)| (start, row * len)), len)?;
+            inputs.push(slice.into());
+        }
+        Ok(Some(inputs))
+    }
+
+    /// Takes the body's outputs.
+    pub fn end(&mut self, of: &Loop, mut outputs: Vec<Value>) -> OpResult {
+        let (names, turn) = (&of.body.external_outputs, self.done);
+        let unfit = |name: &String, why| OpError::new(format!("in turn {turn}, the body's `{name}` {why}"));
+        self.goes_on = only(&outputs[0]).map_err(|why| unfit(&names[0], why))?;
+        let first = outputs.len() - self.slices.len();
+        for ((value, name), slices) in outputs.drain(first..).zip(&names[first..]).zip(&mut self.slices) {
+            let slice = value.as_tensor().ok_or_else(|| unfit(name, format!("holds {}", value.type_name())))?;
+            let describe = |tensor: &Tensor| format!("{}{:?}", tensor.dtype(), tensor.shape());
+            if let Some(other) = slices.first().filter(|it| (it.dtype(), it.shape()) != (slice.dtype(), slice.shape()))
+            {
+                return Err(unfit(name, format!("is {}, expected {} as before", describe(slice), describe(other))));
+            }
+            slices.push(slice.clone());
+        }
+        outputs.remove(0);
+        (self.carried, self.done) = (outputs, turn + 1);
+        Ok(())
+    }
+
+    /// The op's outputs, once [`begin`](Self::begin) has given no turn.
+    pub fn finish(self, of: &Loop) -> OpResult<Vec<Value>> {
+        let mut outputs = self.carried;
+        for (slices, (sweep, dtype, shape)) in self.slices.into_iter().zip(&of.stacked) {
+            let (dtype, shape) = slices.first().map_or((*dtype, &shape[..]), |first| (first.dtype(), first.shape()));
+            let axis = sweep.axis_among(shape.len() + 1).or(slices.is_empty().then_some(0));
+            let axis = axis.ok_or_else(|| OpError::new(format!("cannot stack {shape:?} along axis {}", sweep.axis)))?;
+            let mut shape = Shape::from_slice(shape);
+            shape.insert(axis, slices.len());
+            let mut whole = Tensor::zeros(dtype, &shape)?;
+            for (turn, slice) in slices.iter().enumerate() {
+                let (starts, len) = runs(&shape, axis, sweep.position(turn, slices.len()));
+                copy(slice, &mut whole, starts.enumerate().map(|(row, start)| (row * len, start)), len)?;
+            }
+            outputs.push(whole.into());
+        }
+        Ok(outputs)
+    }
+}
