@@ -2,13 +2,12 @@
 
 use std::ops::Range;
 
-use parking_lot::Mutex;
-
 use super::gemm::{self, Finish, Line, Panels, Rows};
-use super::team::Team;
-use super::tile::PANEL;
+use super::team::{SharedOut, Team};
+use super::tile::{Block, PANEL};
 use super::{dot, image};
 use crate::OpResult;
+use crate::simd::Level;
 
 /// Up to this many rows, packing a transposed right-hand side costs more than it saves.
 const DOT_ROWS: usize = 24;
@@ -108,11 +107,45 @@ pub(crate) fn multiply_each<'a>(
     if count < 2 * team.threads() {
         return some(team, 0, out);
     }
-    let (soloist, outcome) = (team.soloist(), Mutex::new(Ok(())));
-    team.share_rows(out, len, len.saturating_mul(pair(0).0.columns) / 8 + 500, &|first, out| {
-        if let Err(error) = some(soloist(), first, out) {
-            *outcome.lock() = Err(error);
-        }
-    });
-    outcome.into_inner()
+    let out = SharedOut::new(out);
+    team.try_share(count, len.saturating_mul(pair(0).0.columns) / 8 + 500, &|team, numbers| {
+        // SAFETY: the ranges are disjoint.
+        some(team, numbers.start, unsafe { out.slice(numbers.start * len, numbers.len() * len) })
+    })
+}
+
+/// Multiplies a few rows, given with their stride, by panels on this thread. The results go to a place in an output,
+/// with a stride of their own. No size is zero.
+///
+/// # Safety
+/// Nothing else uses those elements of the output.
+pub(super) unsafe fn multiply_block(
+    level: Level,
+    [rows, depth, columns]: [usize; 3],
+    (a, a_stride): (&[f32], usize),
+    panels: &[f32],
+    (out, start, out_stride): (SharedOut<'_>, usize, usize),
+) {
+    const MOST_ROWS: usize = 32;
+    assert!((rows - 1) * a_stride + depth <= a.len() && columns.next_multiple_of(PANEL) * depth <= panels.len());
+    let starts: [usize; MOST_ROWS] = std::array::from_fn(|row| row * a_stride);
+    let block = Block {
+        a: a.as_ptr(),
+        starts: &starts[..rows],
+        segments: &[0],
+        run: depth,
+        b: panels.as_ptr(),
+        columns,
+        next_b: panels.as_ptr(),
+        out: out.at(start),
+        out_stride,
+        bias: std::ptr::null(),
+        residual: std::ptr::null(),
+        clamp: None,
+    };
+    // SAFETY: the assertion bounds the reads, and taking the last row as a slice bounds the writes.
+    unsafe {
+        out.slice(start + (rows - 1) * out_stride, columns);
+        block.run(level);
+    }
 }

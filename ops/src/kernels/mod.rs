@@ -3,14 +3,18 @@
 //! Work is shared out by output, and the order of each sum follows from the shapes alone, so the bits of an answer do
 //! not depend on the number of threads. `docs/kernels.md` has the overview.
 
+pub(crate) mod attention;
 pub(crate) mod conv;
 pub(crate) mod deconv;
 mod dot;
+pub(crate) mod gate;
 pub(crate) mod gemm;
 pub(crate) mod image;
+pub(crate) mod integer;
 pub(crate) mod matmul;
 pub(crate) mod norm;
 pub(crate) mod pointwise;
+pub(crate) mod rows;
 pub(crate) mod slide;
 pub(crate) mod team;
 mod tile;

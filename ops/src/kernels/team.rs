@@ -5,6 +5,7 @@ use std::marker::PhantomData;
 use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+use parking_lot::Mutex;
 use ringmail_devices::{BufferPool, DType, Tensor};
 
 use crate::simd::Level;
@@ -28,19 +29,18 @@ impl<'a> Team<'a> {
         Team { host: Some(cx.host()), threads: cx.threads(), memory: cx.host().memory(), level: Level::best() }
     }
 
-    /// Makes teams of one thread, for use inside a piece.
-    pub fn soloist(&self) -> impl Fn() -> Team<'a> + Sync + use<'a> {
-        let (memory, level) = (self.memory, self.level);
-        move || Team { host: None, threads: 1, memory, level }
-    }
-
     pub fn threads(&self) -> usize {
         self.threads
     }
 
     /// Floats with arbitrary values.
     pub fn floats(&self, shape: &[usize]) -> OpResult<Tensor> {
-        Ok(self.memory.tensor(DType::F32, shape)?)
+        self.tensor(DType::F32, shape)
+    }
+
+    /// Elements with arbitrary values.
+    pub fn tensor(&self, dtype: DType, shape: &[usize]) -> OpResult<Tensor> {
+        Ok(self.memory.tensor(dtype, shape)?)
     }
 
     /// Calls `work` with ranges that cover `0..items` once. An item takes roughly `item_cycles`.
@@ -62,6 +62,17 @@ impl<'a> Team<'a> {
         }
     }
 
+    /// As [`share`](Self::share), for work that may fail. Each piece gets a team of one thread.
+    pub fn try_share(&self, items: usize, item_cycles: usize, work: &FallibleWork<'_>) -> OpResult {
+        let (memory, level, outcome) = (self.memory, self.level, Mutex::new(Ok(())));
+        self.share(items, item_cycles, &|items| {
+            if let Err(error) = work(Team { host: None, threads: 1, memory, level }, items) {
+                *outcome.lock() = Err(error);
+            }
+        });
+        outcome.into_inner()
+    }
+
     /// Shares out the rows of `out`. `work` gets the number of its first row, and whole rows.
     pub fn share_rows(&self, out: &mut [f32], row_len: usize, row_cycles: usize, work: &RowWork<'_>) {
         let rows = out.len().checked_div(row_len).unwrap_or(0);
@@ -73,6 +84,7 @@ impl<'a> Team<'a> {
     }
 }
 
+pub(crate) type FallibleWork<'a> = dyn Fn(Team<'_>, Range<usize>) -> OpResult + Sync + 'a;
 pub(crate) type RowWork<'a> = dyn Fn(usize, &mut [f32]) + Sync + 'a;
 
 /// One of `parts` ranges that cover `0..total` and differ in length by one at most.
@@ -85,29 +97,29 @@ pub(crate) fn even_part(total: usize, parts: usize, part: usize) -> Range<usize>
 
 /// An output of which several threads write different elements.
 #[derive(Clone, Copy)]
-pub(crate) struct SharedOut<'a> {
-    start: *mut f32,
+pub(crate) struct SharedOut<'a, T = f32> {
+    start: *mut T,
     len: usize,
-    borrow: PhantomData<&'a mut [f32]>,
+    borrow: PhantomData<&'a mut [T]>,
 }
 
 // SAFETY: elements are only reached by unsafe code, whose callers keep to their own.
-unsafe impl Sync for SharedOut<'_> {}
+unsafe impl<T: Send> Sync for SharedOut<'_, T> {}
 
-impl<'a> SharedOut<'a> {
-    pub fn new(out: &'a mut [f32]) -> SharedOut<'a> {
+impl<'a, T> SharedOut<'a, T> {
+    pub fn new(out: &'a mut [T]) -> SharedOut<'a, T> {
         SharedOut { start: out.as_mut_ptr(), len: out.len(), borrow: PhantomData }
     }
 
     #[inline]
-    pub fn at(&self, offset: usize) -> *mut f32 {
+    pub fn at(&self, offset: usize) -> *mut T {
         self.start.wrapping_add(offset)
     }
 
     /// # Safety
     /// Nothing else uses these elements while the slice lives.
     #[inline]
-    pub unsafe fn slice(&self, offset: usize, len: usize) -> &'a mut [f32] {
+    pub unsafe fn slice(&self, offset: usize, len: usize) -> &'a mut [T] {
         assert!(offset + len <= self.len);
         // SAFETY: the elements are in bounds, and the caller has them to itself.
         unsafe { std::slice::from_raw_parts_mut(self.at(offset), len) }

@@ -38,7 +38,7 @@ pub(super) fn register(registry: &mut Registry) {
 
     let softmax =
         Schema::new(1..=1, 1..=1).summary("Turns scores into probabilities, over the dimensions from `axis` on.");
-    registry.add("Softmax", softmax.arg("axis", ArgKind::Int).on_gpu(), |spec| {
+    registry.add("Softmax", softmax.arg("axis", ArgKind::Int).pure().on_gpu(), |spec| {
         Ok(Softmax { axis: spec.args.int("axis")?.unwrap_or(1) })
     });
 }
@@ -114,8 +114,8 @@ impl Op for PRelu {
     }
 }
 
-struct Softmax {
-    axis: i64,
+pub(super) struct Softmax {
+    pub axis: i64,
 }
 
 impl Softmax {

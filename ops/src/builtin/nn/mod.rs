@@ -3,12 +3,16 @@
 //! Each op here is correct by itself. [`fused`] has the ops that rewrites put in their place.
 
 mod activation;
+mod attention;
 mod conv;
 pub mod fused;
 mod images;
+mod integer_product;
 mod norm;
 mod pool;
 mod product;
+mod rotary;
+mod rows;
 #[cfg(test)]
 mod tests;
 mod window_args;
@@ -21,10 +25,14 @@ use crate::{OpContext, OpResult, Registry};
 
 pub(super) fn register(registry: &mut Registry) {
     activation::register(registry);
+    attention::register(registry);
     conv::register(registry);
+    integer_product::register(registry);
     norm::register(registry);
     pool::register(registry);
     product::register(registry);
+    rotary::register(registry);
+    rows::register(registry);
 }
 
 /// Sets output 0 to input 0 as `change` leaves it, in the same layout, and in the same memory if that is free.

@@ -1,12 +1,16 @@
-//! `FC`, `FCGradient`, `MatMul` and `BatchMatMul`.
+//! `FC`, `FCGradient`, `MatMul`, `BatchMatMul` and `Gemm`.
+
+use std::borrow::Cow;
 
 use ringmail_devices::{DType, Shape};
 
 use super::{charge_sums, produce};
 use crate::builtin::general::checks::{bad_shape, product, resolve_axis, sized};
+use crate::builtin::general::kernels::binary::broadcast_shape;
 use crate::kernels::gemm::{Finish, Panels};
 use crate::kernels::matmul::{Matrix, multiply, multiply_each};
 use crate::kernels::pointwise::Clamp;
+use crate::kernels::team::Team;
 use crate::{
     ArgKind, Args, GpuContext, Inputs, Op, OpContext, OpError, OpResult, Registry, Schema, ShapeContext, cuda,
 };
@@ -35,8 +39,18 @@ pub(super) fn register(registry: &mut Registry) {
     });
 
     let summary = "Multiplies the matrices in the last two dimensions of two tensors.";
-    registry.add("BatchMatMul", schema(2, 1..=1, summary, &["trans_a", "trans_b", "broadcast"]), move |spec| {
-        Ok(BatchMatMul { transposes: transposes(spec.args)?, broadcast: spec.args.flag("broadcast")? == Some(true) })
+    let flags = ["trans_a", "trans_b", "broadcast", "scalar_dot"];
+    registry.add("BatchMatMul", schema(2, 1..=1, summary, &flags).pure(), move |spec| {
+        let is_set = |name| spec.args.flag(name).map(|flag| flag == Some(true));
+        let transposes = transposes(spec.args)?;
+        Ok(BatchMatMul { transposes, broadcast: is_set("broadcast")?, scalar_dot: is_set("scalar_dot")? })
+    });
+
+    let gemm = Schema::new(2..=3, 1..=1).summary("Gives `alpha * A * B + beta * C`, where `B` is one matrix.").pure();
+    let gemm = gemm.arg("trans_a", ArgKind::Int).arg("trans_b", ArgKind::Int);
+    registry.add("Gemm", gemm.arg("alpha", ArgKind::Float).arg("beta", ArgKind::Float), move |spec| {
+        let (alpha, beta) = (spec.args.float("alpha")?.unwrap_or(1.0), spec.args.float("beta")?.unwrap_or(1.0));
+        Ok(Gemm { product: BatchMatMul { transposes: transposes(spec.args)?, ..BatchMatMul::NUMPY }, alpha, beta })
     });
 }
 
@@ -49,22 +63,22 @@ fn cut<'a>(inputs: &'a Inputs<'_>, index: usize, axis: i64) -> OpResult<(&'a [us
 
 /// The sizes of a product: `rows` by `depth` times `depth` by `columns`.
 #[derive(Clone, Copy)]
-struct Sizes {
-    rows: usize,
-    depth: usize,
-    columns: usize,
+pub(super) struct Sizes {
+    pub rows: usize,
+    pub depth: usize,
+    pub columns: usize,
 }
 
 impl Sizes {
-    /// From the operands as they are stored. The error is about input 1.
-    fn of(inputs: &Inputs<'_>, mut a: [usize; 2], mut b: [usize; 2], transposes: [bool; 2]) -> OpResult<Sizes> {
+    /// From the operands as they are stored. The error is about `right`, the index and shape of the second.
+    fn of(right: (usize, &[usize]), mut a: [usize; 2], mut b: [usize; 2], transposes: [bool; 2]) -> OpResult<Sizes> {
         a.rotate_left(transposes[0].into());
         b.rotate_left(transposes[1].into());
         if a[1] != b[0] {
-            let (mut expected, shape) = ([a[1], b[1]], inputs.input(1)?.shape());
+            let (mut expected, shape) = ([a[1], b[1]], right.1);
             expected.rotate_left(transposes[1].into());
             let form = if shape.len() == 2 { "" } else { "matrices of " };
-            return Err(bad_shape(1, shape, format_args!("{form}{expected:?}")));
+            return Err(bad_shape(right.0, shape, format_args!("{form}{expected:?}")));
         }
         Ok(Sizes { rows: a[0], depth: a[1], columns: b[1] })
     }
@@ -96,7 +110,8 @@ impl FullyConnected {
     /// The sizes and the output's shape, from the first two inputs.
     fn sizes(&self, inputs: &Inputs<'_>) -> OpResult<(Sizes, Shape)> {
         let ((outer, inner), (outputs, depth)) = (cut(inputs, 0, self.axis)?, cut(inputs, 1, self.weight_axis)?);
-        let sizes = Sizes::of(inputs, [outer, inner].map(product), [outputs, depth].map(product), Self::TRANSPOSES)?;
+        let right = (1, inputs.input(1)?.shape());
+        let sizes = Sizes::of(right, [outer, inner].map(product), [outputs, depth].map(product), Self::TRANSPOSES)?;
         Ok((sizes, sized(outer.iter().copied().chain([sizes.columns]).collect())?))
     }
 
@@ -195,7 +210,7 @@ impl MatMul {
     fn plan(&self, inputs: &Inputs<'_>) -> OpResult<(Sizes, Shape)> {
         let flat =
             |index: usize| cut(inputs, index, self.axes[index]).map(|(outer, inner)| [outer, inner].map(product));
-        let sizes = Sizes::of(inputs, flat(0)?, flat(1)?, self.transposes)?;
+        let sizes = Sizes::of((1, inputs.input(1)?.shape()), flat(0)?, flat(1)?, self.transposes)?;
         Ok((sizes, sized(Shape::from_slice(&[sizes.rows, sizes.columns]))?))
     }
 }
@@ -221,29 +236,69 @@ impl Op for MatMul {
 }
 
 /// As NumPy's `matmul`. Batches of different shapes need `broadcast`, unless one is a single matrix.
-struct BatchMatMul {
-    transposes: [bool; 2],
+#[derive(Clone, Copy, Debug)]
+pub(super) struct BatchMatMul {
+    pub transposes: [bool; 2],
     broadcast: bool,
+    /// Whether the product of two vectors has no dimensions. Caffe2 gives it one.
+    scalar_dot: bool,
 }
 
-struct Batched {
-    sizes: Sizes,
+pub(super) struct Batched {
+    pub sizes: Sizes,
     transposes: [bool; 2],
     /// The operands' batch dimensions, with ones in front to make them equally many.
-    batches: [Shape; 2],
-    shape: Shape,
+    pub batches: [Shape; 2],
+    pub shape: Shape,
+}
+
+impl Batched {
+    /// The batch dimensions of the result.
+    pub fn whole(&self) -> &[usize] {
+        &self.shape[..self.batches[0].len()]
+    }
+
+    /// Which matrix of each operand goes into this matrix of the result.
+    pub fn sources(&self, number: usize) -> [usize; 2] {
+        self.batches.each_ref().map(|dims| source_position(number, self.whole(), dims))
+    }
+
+    /// The sizes of each product, and how many there are. One tall product packs the right-hand side only once.
+    pub fn stacked(&self) -> (Sizes, usize) {
+        match product(self.whole()) {
+            count if product(&self.batches[1]) != 1 || self.transposes[0] => (self.sizes, count),
+            count => (Sizes { rows: self.sizes.rows * count, ..self.sizes }, 1),
+        }
+    }
+
+    fn multiply(&self, cx: &OpContext<'_>, team: Team<'_>, out: &mut [f32]) -> OpResult {
+        let (a, b, (sizes, count)) = (cx.slice::<f32>(0)?, cx.slice::<f32>(1)?, self.stacked());
+        charge_sums(cx, out.len(), sizes.depth);
+        let pair = |number| {
+            let [in_a, in_b] = self.sources(number).map(|position| position * sizes.depth);
+            sizes.operands(&a[in_a * sizes.rows..], &b[in_b * sizes.columns..], self.transposes)
+        };
+        multiply_each(team, count, &pair, out)
+    }
 }
 
 impl BatchMatMul {
+    pub const NUMPY: BatchMatMul = BatchMatMul { transposes: [false; 2], broadcast: true, scalar_dot: true };
+
     fn plan(&self, inputs: &Inputs<'_>) -> OpResult<Batched> {
-        let split = |index: usize| match *inputs.input_of(index, DType::F32)?.shape() {
-            [] => Err(bad_shape(index, &[], "1 dimension or more")),
+        self.plan_shapes([inputs.input_of(0, DType::F32)?.shape(), inputs.input_of(1, DType::F32)?.shape()], 1)
+    }
+
+    /// The operands are input 0 and input `right`.
+    pub fn plan_shapes(&self, shapes: [&[usize]; 2], right: usize) -> OpResult<Batched> {
+        let split = |index: usize| match *shapes[index] {
+            [] => Err(bad_shape(index * right, &[], "1 dimension or more")),
             [len] => Ok((&[][..], if index == 0 { [1, len] } else { [len, 1] }, false)),
             [ref batch @ .., rows, columns] => Ok((batch, [rows, columns], true)),
         };
         let ((a_batch, a, a_is_matrix), (b_batch, b, b_is_matrix)) = (split(0)?, split(1)?);
         let transposes = [self.transposes[0] && a_is_matrix, self.transposes[1] && b_is_matrix];
-        let sizes = Sizes::of(inputs, a, b, transposes)?;
+        let sizes = Sizes::of((right, shapes[1]), a, b, transposes)?;
 
         let rank = a_batch.len().max(b_batch.len());
         let batches = [a_batch, b_batch]
@@ -252,12 +307,11 @@ impl BatchMatMul {
         let may_differ = self.broadcast || product(a_batch) == 1 || product(b_batch) == 1;
         if !pairs().all(|(&a, &b)| a == b || may_differ && (a == 1 || b == 1)) {
             let relation = if may_differ { "that broadcasts with" } else { "of" };
-            return Err(bad_shape(1, inputs.input(1)?.shape(), format_args!("a batch {relation} {a_batch:?}")));
+            return Err(bad_shape(right, shapes[1], format_args!("a batch {relation} {a_batch:?}")));
         }
         let mut shape: Shape = pairs().map(|(&a, &b)| if a == 1 { b } else { a }).collect();
         shape.extend(a_is_matrix.then_some(sizes.rows).into_iter().chain(b_is_matrix.then_some(sizes.columns)));
-        if shape.is_empty() {
-            // Caffe2 gives the product of two vectors one dimension.
+        if shape.is_empty() && !self.scalar_dot {
             shape.push(1);
         }
         Ok(Batched { sizes, transposes, batches, shape: sized(shape)? })
@@ -265,7 +319,7 @@ impl BatchMatMul {
 }
 
 /// The position in a batch of shape `dims` that broadcasts to position `number` of one of shape `whole`.
-fn source_position(mut number: usize, whole: &[usize], dims: &[usize]) -> usize {
+pub(super) fn source_position(mut number: usize, whole: &[usize], dims: &[usize]) -> usize {
     let (mut position, mut stride) = (0, 1);
     for (&whole, &dim) in whole.iter().zip(dims).rev() {
         position += number % whole % dim * stride;
@@ -276,21 +330,8 @@ fn source_position(mut number: usize, whole: &[usize], dims: &[usize]) -> usize 
 
 impl Op for BatchMatMul {
     fn run(&self, cx: &mut OpContext<'_>) -> OpResult {
-        let Batched { sizes, transposes, batches, shape } = self.plan(cx)?;
-        charge_sums(cx, product(&shape), sizes.depth);
-        produce(cx, 0, &shape, |cx, team, out| {
-            let (a, b, whole) = (cx.slice::<f32>(0)?, cx.slice::<f32>(1)?, &shape[..batches[0].len()]);
-            let (mut sizes, mut count) = (sizes, product(whole));
-            if product(&batches[1]) == 1 && !transposes[0] {
-                // One tall product packs the right-hand side only once.
-                (sizes.rows, count) = (sizes.rows * count, 1);
-            }
-            let pair = |number| {
-                let [in_a, in_b] = batches.each_ref().map(|dims| source_position(number, whole, dims) * sizes.depth);
-                sizes.operands(&a[in_a * sizes.rows..], &b[in_b * sizes.columns..], transposes)
-            };
-            multiply_each(team, count, &pair, out)
-        })
+        let plan = self.plan(cx)?;
+        produce(cx, 0, &plan.shape, |cx, team, out| plan.multiply(cx, team, out))
     }
 
     fn infer(&self, cx: &mut ShapeContext<'_>) -> OpResult {
@@ -301,5 +342,70 @@ impl Op for BatchMatMul {
     fn launch(&self, cx: &mut GpuContext<'_>) -> OpResult {
         let Batched { sizes, transposes, batches, .. } = self.plan(cx)?;
         cuda::product::multiply_each(cx, sizes.on_gpu(), transposes, &batches)
+    }
+}
+
+/// The elements of a float input, broadcast to `shape`.
+pub(super) fn broadcast_to<'a>(inputs: &'a Inputs<'_>, index: usize, shape: &[usize]) -> OpResult<Cow<'a, [f32]>> {
+    let (dims, values) = (broadcast_dims(inputs, index, shape)?, inputs.slice::<f32>(index)?);
+    if values.len() == product(shape) {
+        return Ok(values.into());
+    }
+    Ok((0..product(shape)).map(|number| values[source_position(number, shape, &dims)]).collect())
+}
+
+/// The dimensions of an input that must broadcast to `shape`, with ones in front to make them equally many.
+pub(super) fn broadcast_dims(inputs: &Inputs<'_>, index: usize, shape: &[usize]) -> OpResult<Shape> {
+    let own = inputs.input(index)?.shape();
+    if broadcast_shape(own, shape).is_none_or(|both| *both != *shape) {
+        return Err(bad_shape(index, own, format_args!("a shape that broadcasts to {shape:?}")));
+    }
+    Ok(std::iter::repeat_n(1, shape.len() - own.len()).chain(own.iter().copied()).collect())
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Gemm {
+    pub product: BatchMatMul,
+    pub alpha: f32,
+    pub beta: f32,
+}
+
+impl Gemm {
+    fn plan(&self, inputs: &Inputs<'_>) -> OpResult<Batched> {
+        let weights = inputs.input(1)?.shape();
+        if weights.len() != 2 {
+            return Err(bad_shape(1, weights, "2 dimensions"));
+        }
+        let plan = self.product.plan(inputs)?;
+        if inputs.has_input(2) {
+            inputs.input_of(2, DType::F32)?;
+            broadcast_dims(inputs, 2, &plan.shape)?;
+        }
+        Ok(plan)
+    }
+}
+
+impl Op for Gemm {
+    fn run(&self, cx: &mut OpContext<'_>) -> OpResult {
+        let plan = self.plan(cx)?;
+        produce(cx, 0, &plan.shape, |cx, team, out| {
+            plan.multiply(cx, team, out)?;
+            if self.alpha != 1.0 {
+                out.iter_mut().for_each(|value| *value *= self.alpha);
+            }
+            if cx.has_input(2) && self.beta != 0.0 {
+                let tail = &plan.shape[plan.shape.len() - cx.input(2)?.shape().len()..];
+                let addend = broadcast_to(cx, 2, tail)?;
+                for part in out.chunks_mut(addend.len()) {
+                    part.iter_mut().zip(&*addend).for_each(|(value, addend)| *value += self.beta * addend);
+                }
+            }
+            Ok(())
+        })
+    }
+
+    fn infer(&self, cx: &mut ShapeContext<'_>) -> OpResult {
+        cx.set_output(0, DType::F32, self.plan(cx)?.shape);
+        Ok(())
     }
 }

@@ -1,0 +1,242 @@
+//! `Attention`.
+
+use ringmail_devices::{DType, Shape, Tensor};
+use smallvec::SmallVec;
+
+use super::charge_sums;
+use crate::builtin::general::checks::{bad_arg, bad_shape, count_arg, product, sized};
+use crate::kernels::attention::{self, Grid, ScoreStep, Stage, Zeroed};
+use crate::kernels::team::Team;
+use crate::{ArgKind, Args, Inputs, Op, OpContext, OpError, OpResult, Registry, Schema, ShapeContext};
+
+const MASK: usize = 3;
+const PAST_KEY: usize = 4;
+const LENGTHS: usize = 6;
+
+pub(super) fn register(registry: &mut Registry) {
+    let schema = Schema::new(3..=7, 1..=4).summary("Averages values by how well their keys match each query.").pure();
+    let whole_numbers =
+        ["q_num_heads", "kv_num_heads", "is_causal", "qk_matmul_output_mode", "left_window_size", "right_window_size"];
+    let schema = whole_numbers.into_iter().fold(schema, |schema, name| schema.arg(name, ArgKind::Int));
+    let schema = schema.arg("scale", ArgKind::Float).arg("softcap", ArgKind::Float);
+    registry.add("Attention", schema, |spec| Attention::new(spec.args));
+}
+
+/// The inputs are queries, keys, values, a mask, past keys, past values, and how many keys each batch really has. The
+/// outputs are the result, all keys, all values, and the scores.
+struct Attention {
+    /// Of the queries, and of the keys and values.
+    heads: [Option<usize>; 2],
+    scale: Option<f32>,
+    softcap: Option<f32>,
+    /// How far a query sees backwards and forwards.
+    reach: [Option<i64>; 2],
+    stage: Stage,
+}
+
+/// A tensor seen as batch, head, position and feature.
+#[derive(Clone, Copy)]
+pub(super) struct Heads {
+    pub dims: [usize; 4],
+    pub strides: [usize; 4],
+}
+
+impl Heads {
+    fn new(dims @ [_, heads, rows, len]: [usize; 4], interleaved: bool) -> Heads {
+        let (by_head, by_row) = if interleaved { (len, heads * len) } else { (rows * len, len) };
+        Heads { dims, strides: [heads * rows * len, by_head, by_row, 1] }
+    }
+
+    /// An input of four dimensions, or of three whose last holds `heads` heads, as the argument `name` says.
+    pub fn of(inputs: &Inputs<'_>, index: usize, heads: Option<usize>, name: &str) -> OpResult<Heads> {
+        let shape = inputs.input_of(index, DType::F32)?.shape();
+        match (shape, heads) {
+            (&[_, own, _, _], Some(heads)) if own != heads => Err(bad_shape(index, shape, format_args!("{heads} heads"))),
+            (&[batch, heads, rows, len], _) => Ok(Heads::new([batch, heads, rows, len], false)),
+            (&[batch, rows, all], Some(heads)) if all > 0 && all % heads == 0 => {
+                Ok(Heads::new([batch, heads, rows, all / heads], true))
+            }
+            _ => Err(bad_shape(index, shape, format_args!("4 dimensions, or 3 with `{name}` dividing the last"))),
+        }
+    }
+
+    fn grid(self, tensor: &Tensor) -> OpResult<Grid<'_, f32>> {
+        Ok(Grid { data: tensor.as_slice()?, strides: self.strides })
+    }
+}
+
+/// The strides with which a tensor of shape `own` broadcasts to `whole`, if it does.
+pub(super) fn broadcast_strides(own: &[usize], whole: [usize; 4]) -> Option<[usize; 4]> {
+    let (mut strides, mut stride) = ([0; 4], 1);
+    for (axis, &dim) in (4usize.checked_sub(own.len())?..4).zip(own).rev().filter(|&(_, &dim)| dim != 1) {
+        (strides[axis], stride) = ((dim == whole[axis]).then_some(stride)?, stride * dim);
+    }
+    Some(strides)
+}
+
+struct Plan {
+    given: [Heads; 3],
+    /// How many past keys there are.
+    past: usize,
+    out: Heads,
+    shapes: [Shape; 4],
+    /// The mask's strides, and how many keys it covers. The others are hidden.
+    mask: Option<([usize; 4], usize)>,
+}
+
+impl Attention {
+    fn new(args: &Args) -> OpResult<Attention> {
+        let window = |name| match args.int(name)?.unwrap_or(-1) {
+            size @ ..-1 => Err(bad_arg(name, size, "-1 or more")),
+            size => Ok((size >= 0).then_some(size)),
+        };
+        let (backwards, forwards) = (window("left_window_size")?, window("right_window_size")?);
+        let softcap = args.float("softcap")?.filter(|&limit| limit > 0.0);
+        Ok(Attention {
+            heads: [count_arg(args, "q_num_heads", 1)?, count_arg(args, "kv_num_heads", 1)?],
+            scale: args.float("scale")?,
+            softcap,
+            reach: [backwards, if args.flag("is_causal")? == Some(true) { Some(0) } else { forwards }],
+            stage: match args.int("qk_matmul_output_mode")?.unwrap_or(0) {
+                0 => Stage::Stepped(0),
+                1 => Stage::Stepped(softcap.is_some().into()),
+                2 => Stage::Masked,
+                3 => Stage::Probabilities,
+                other => return Err(bad_arg("qk_matmul_output_mode", other, "0 to 3")),
+            },
+        })
+    }
+
+    fn plan(&self, inputs: &Inputs<'_>) -> OpResult<Plan> {
+        let query = Heads::of(inputs, 0, self.heads[0], "q_num_heads")?;
+        let [key, value] = [1, 2].map(|index| Heads::of(inputs, index, self.heads[1], "kv_num_heads"));
+        let (key, value) = (key?, value?);
+        let ([batch, heads, queries, depth], [_, shared, fresh, _], width) = (query.dims, key.dims, value.dims[3]);
+        if key.dims != [batch, shared, fresh, depth] || shared == 0 || heads % shared != 0 || depth == 0 {
+            let expected = format_args!("a batch of {batch}, heads that divide {heads}, and {} features", depth.max(1));
+            return Err(bad_shape(1, inputs.input(1)?.shape(), expected));
+        }
+        if value.dims != [batch, shared, fresh, width] || width == 0 {
+            let expected = format_args!("a batch of {batch}, {shared} heads, {fresh} positions and some features");
+            return Err(bad_shape(2, inputs.input(2)?.shape(), expected));
+        }
+        let mut past = 0;
+        if inputs.has_input(PAST_KEY) || inputs.has_input(PAST_KEY + 1) {
+            past = inputs.input(PAST_KEY)?.shape().get(2).copied().unwrap_or(0);
+            inputs.input_shaped(PAST_KEY, DType::F32, &[batch, shared, past, depth])?;
+            inputs.input_shaped(PAST_KEY + 1, DType::F32, &[batch, shared, past, width])?;
+            if inputs.has_input(LENGTHS) {
+                return Err(OpError::input(LENGTHS, "is given together with past keys, expected one of them"));
+            }
+        } else if inputs.has_input(LENGTHS) {
+            inputs.input_sized(LENGTHS, DType::I64, batch)?;
+        }
+        let (keys, mut mask) = (past + fresh, None);
+        if inputs.has_input(MASK) {
+            let own = inputs.input_among(MASK, &[DType::F32, DType::Bool])?.shape();
+            let covered = own.last().map_or(keys, |&covered| covered.min(keys));
+            let expected = || bad_shape(MASK, own, format_args!("a shape that broadcasts to {:?}", [batch, heads, queries, keys]));
+            mask = Some((broadcast_strides(own, [batch, heads, queries, covered]).ok_or_else(expected)?, covered));
+        }
+        let (dims, interleaved) = ([batch, heads, queries, width], inputs.input(0)?.shape().len() == 3);
+        let sized = |dims: &[usize]| sized(Shape::from_slice(dims));
+        let mut shapes = [
+            sized(&dims)?,
+            sized(&[batch, shared, keys, depth])?,
+            sized(&[batch, shared, keys, width])?,
+            sized(&[batch, heads, queries, keys])?,
+        ];
+        if interleaved {
+            shapes[0] = Shape::from_slice(&[batch, queries, heads * width]);
+        }
+        Ok(Plan { given: [query, key, value], past, out: Heads::new(dims, interleaved), shapes, mask })
+    }
+}
+
+impl Plan {
+    /// The past keys or values, if there are any, followed by the new ones in input `index`.
+    fn present(&self, cx: &OpContext<'_>, index: usize) -> OpResult<(Heads, Tensor)> {
+        let (given, fresh) = (self.given[index], cx.input(index)?);
+        if self.past == 0 && (cx.output_count() <= index || fresh.shape().len() == 4) {
+            return Ok((given, fresh.clone()));
+        }
+        let ([batch, heads, rows, len], fresh) = (given.dims, fresh.as_slice::<f32>()?);
+        let past = if self.past == 0 { &[][..] } else { cx.slice::<f32>(PAST_KEY + index - 1)? };
+        let mut all = cx.alloc(DType::F32, &self.shapes[index])?;
+        for (number, head) in all.as_mut_slice()?.chunks_mut(((self.past + rows) * len).max(1)).enumerate() {
+            let (old, new) = head.split_at_mut(self.past * len);
+            old.copy_from_slice(&past[number * old.len()..][..old.len()]);
+            let start = number / heads * given.strides[0] + number % heads * given.strides[1];
+            for (row, new) in new.chunks_mut(len).enumerate() {
+                new.copy_from_slice(&fresh[start + row * given.strides[2]..][..len]);
+            }
+        }
+        Ok((Heads::new([batch, heads, self.past + rows, len], false), all))
+    }
+}
+
+impl Op for Attention {
+    fn run(&self, cx: &mut OpContext<'_>) -> OpResult {
+        let plan = self.plan(cx)?;
+        let ((key, all_keys), (value, all_values)) = (plan.present(cx, 1)?, plan.present(cx, 2)?);
+        let ([batch, heads, queries, depth], [_, shared, keys, width]) = (plan.given[0].dims, value.dims);
+        let mut out = cx.alloc_output(0, DType::F32, &plan.shapes[0])?;
+        let mut scores = cx.alloc(DType::F32, if cx.output_count() > 3 { &plan.shapes[3] } else { &[0] })?;
+        charge_sums(cx, product(&plan.shapes[3]), depth + width);
+
+        let mut steps: SmallVec<[ScoreStep<'_>; 2]> = self.softcap.map(ScoreStep::Cap).into_iter().collect();
+        match plan.mask {
+            None | Some((_, 0)) => {}
+            Some((strides, _)) if cx.input(MASK)?.dtype() == DType::Bool => {
+                let mask = Grid { data: cx.slice(MASK)?, strides };
+                steps.push(ScoreStep::Fill { mask, when: false, value: f32::NEG_INFINITY });
+            }
+            Some((strides, _)) => steps.push(ScoreStep::Add(Grid { data: cx.slice(MASK)?, strides })),
+        }
+        let lengths = cx.has_input(LENGTHS).then(|| cx.slice::<i64>(LENGTHS)).transpose()?;
+        let covered = plan.mask.map_or(keys, |(_, covered)| covered) as i128;
+        let visible = |batch: usize, row: usize| {
+            let length = lengths.map(|lengths| i128::from(lengths[batch]));
+            let position = row as i128 + length.map_or(plan.past as i128, |length| length - queries as i128);
+            let limit = self.reach[1].map(|forwards| position + i128::from(forwards) + 1);
+            let end = limit.into_iter().chain(length).fold(covered, i128::min).max(0);
+            let start = self.reach[0].map_or(0, |backwards| position - i128::from(backwards)).clamp(0, end);
+            start as usize..end as usize
+        };
+        if keys == 0 || out.is_empty() {
+            out.as_mut_slice()?.fill(0f32);
+        } else {
+            let attention = attention::Attention {
+                batch,
+                heads,
+                group: heads / shared,
+                queries,
+                keys,
+                depth,
+                width,
+                query: plan.given[0].grid(cx.input(0)?)?,
+                key: key.grid(&all_keys)?,
+                value: value.grid(&all_values)?,
+                scale: self.scale.unwrap_or(1.0 / (depth as f32).sqrt()),
+                steps: &steps,
+                visible: Some(&visible),
+                zeroed: Zeroed::Masked,
+            };
+            let scores = Some((self.stage, scores.as_mut_slice()?)).filter(|(_, scores)| !scores.is_empty());
+            let [strides @ .., _] = plan.out.strides;
+            attention.run(Team::of(cx), out.as_mut_slice()?, strides, scores)?;
+        }
+        drop(steps);
+        for (index, output) in [out, all_keys, all_values, scores].into_iter().enumerate() {
+            cx.set_output(index, output);
+        }
+        Ok(())
+    }
+
+    fn infer(&self, cx: &mut ShapeContext<'_>) -> OpResult {
+        for (index, shape) in self.plan(cx)?.shapes.into_iter().enumerate() {
+            cx.set_output(index, DType::F32, shape);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,82 @@
+//! `RotaryEmbedding`.
+
+use ringmail_devices::DType;
+
+use super::attention::Heads;
+use super::map_first;
+use crate::builtin::general::checks::{bad_shape, count_arg};
+use crate::kernels::team::Team;
+use crate::{ArgKind, Inputs, Op, OpContext, OpError, OpResult, Registry, Schema, ShapeContext};
+
+const POSITIONS: usize = 3;
+
+pub(super) fn register(registry: &mut Registry) {
+    let schema = Schema::new(3..=4, 1..=1).summary("Turns pairs of features by angles that depend on the position.");
+    let schema = schema.pure().arg("num_heads", ArgKind::Int).arg("interleaved", ArgKind::Int);
+    registry.add("RotaryEmbedding", schema.arg("rotary_embedding_dim", ArgKind::Int), |spec| {
+        let positive = |name| count_arg(spec.args, name, 0).map(|count| count.filter(|&count| count > 0));
+        let interleaved = spec.args.flag("interleaved")? == Some(true);
+        Ok(Rotary { heads: positive("num_heads")?, turned: positive("rotary_embedding_dim")?, interleaved })
+    });
+}
+
+/// The inputs are the features, the cosines, the sines, and the rows of those tables to use.
+struct Rotary {
+    heads: Option<usize>,
+    /// How many of each head's features are turned, if not all.
+    turned: Option<usize>,
+    /// Whether a pair is two neighbours, rather than one from each half.
+    interleaved: bool,
+}
+
+impl Rotary {
+    /// The input's heads, and the pairs in each.
+    fn plan(&self, inputs: &Inputs<'_>) -> OpResult<(Heads, usize)> {
+        let shape = inputs.input(0)?.shape();
+        let heads = Heads::of(inputs, 0, self.heads.filter(|_| shape.len() == 3), "num_heads")?;
+        let [batch, _, rows, len] = heads.dims;
+        let turned = self.turned.unwrap_or(len);
+        if turned > len || turned % 2 == 1 {
+            return Err(bad_shape(0, shape, format_args!("heads with room for {} pairs", turned.div_ceil(2))));
+        }
+        let table = inputs.input(1)?.shape();
+        if inputs.has_input(POSITIONS) {
+            let shared = inputs.input(POSITIONS)?.shape().first() == Some(&1);
+            inputs.input_shaped(POSITIONS, DType::I64, &[if shared { 1 } else { batch }, rows])?;
+            inputs.input_shaped(1, DType::F32, &[table.first().copied().unwrap_or(1), turned / 2])?;
+        } else {
+            inputs.input_shaped(1, DType::F32, &[if table.first() == Some(&1) { 1 } else { batch }, rows, turned / 2])?;
+        }
+        inputs.input_shaped(2, DType::F32, table)?;
+        Ok((heads, turned / 2))
+    }
+}
+
+impl Op for Rotary {
+    fn run(&self, cx: &mut OpContext<'_>) -> OpResult {
+        let (Heads { dims: [_, heads, rows, len], strides }, pairs) = self.plan(cx)?;
+        map_first(cx, |cx, pass| {
+            let (cosines, sines, known) = (cx.slice::<f32>(1)?, cx.slice::<f32>(2)?, cx.input(1)?.shape()[0]);
+            let positions = cx.has_input(POSITIONS).then(|| cx.slice::<i64>(POSITIONS)).transpose()?;
+            if let Some(bad) = positions.into_iter().flatten().find(|position| !(0..known as i64).contains(position)) {
+                return Err(OpError::input(POSITIONS, format!("holds {bad}, expected positions from 0 to below {known}")));
+            }
+            pass.change_rows(Team::of(cx), len, len + 20, &|first, vectors| {
+                for (number, vector) in (first..).zip(vectors.chunks_mut(len)) {
+                    let token = number / (heads * rows) * rows + number * len / strides[2] % rows;
+                    let entry = positions.map_or(token % (known * rows), |all| all[token % all.len()] as usize) * pairs;
+                    for (pair, (cosine, sine)) in cosines[entry..][..pairs].iter().zip(&sines[entry..]).enumerate() {
+                        let (x, y) = if self.interleaved { (2 * pair, 2 * pair + 1) } else { (pair, pair + pairs) };
+                        (vector[x], vector[y]) = (cosine * vector[x] - sine * vector[y], sine * vector[x] + cosine * vector[y]);
+                    }
+                }
+            });
+            Ok(())
+        })
+    }
+
+    fn infer(&self, cx: &mut ShapeContext<'_>) -> OpResult {
+        self.plan(cx)?;
+        cx.set_output_like(0, 0)
+    }
+}

@@ -1,0 +1,289 @@
+//! Attention, one head at a time, so that its scores never leave the cache.
+
+use std::ops::Range;
+
+use rten_simd::SimdUnaryOp;
+
+use super::gate::exp;
+use super::image::transpose;
+use super::matmul::multiply_block;
+use super::team::{SharedOut, Team, even_part};
+use super::tile::PANEL;
+use crate::OpResult;
+use crate::simd::{Level, MAX_LANES, Vector, dispatch};
+
+/// The queries whose scores are held at once.
+const BLOCK_ROWS: usize = 24;
+/// The most queries in one item of work. Each item packs its head's keys and values.
+const ITEM_ROWS: usize = 192;
+
+/// Elements indexed by batch, head, row and column. A stride of zero broadcasts.
+#[derive(Clone, Copy)]
+pub(crate) struct Grid<'a, T> {
+    pub data: &'a [T],
+    pub strides: [usize; 4],
+}
+
+impl<'a, T> Grid<'a, T> {
+    #[inline]
+    fn starting_at(&self, [batch, head, row]: [usize; 3]) -> &'a [T] {
+        &self.data[batch * self.strides[0] + head * self.strides[1] + row * self.strides[2]..]
+    }
+}
+
+/// Something done to the scores. The stride of a grid's columns is zero or one.
+#[derive(Clone, Copy)]
+pub(crate) enum ScoreStep<'a> {
+    Scale(f32),
+    /// `limit * tanh(score / limit)`
+    Cap(f32),
+    Add(Grid<'a, f32>),
+    /// Replaces scores by `value` where the mask equals `when`.
+    Fill { mask: Grid<'a, bool>, when: bool, value: f32 },
+}
+
+/// Which rows of probabilities are zeros where a softmax would give NaN.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Zeroed {
+    None,
+    /// Those whose scores are all minus infinity.
+    Masked,
+    Undefined,
+}
+
+/// The keys that a query may see, from its batch and row.
+pub(crate) type Visible<'a> = dyn Fn(usize, usize) -> Range<usize> + Sync + 'a;
+
+/// When the scores are copied out.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Stage {
+    /// After this many steps.
+    Stepped(usize),
+    Masked,
+    Probabilities,
+}
+
+/// `softmax(steps(query * key^T)) * value`. No size is zero.
+pub(crate) struct Attention<'a> {
+    pub batch: usize,
+    pub heads: usize,
+    /// How many consecutive heads share their keys and values.
+    pub group: usize,
+    pub queries: usize,
+    pub keys: usize,
+    /// The length of a query and of a key.
+    pub depth: usize,
+    /// The length of a value.
+    pub width: usize,
+    /// Its columns are consecutive.
+    pub query: Grid<'a, f32>,
+    pub key: Grid<'a, f32>,
+    pub value: Grid<'a, f32>,
+    /// Multiplies the keys.
+    pub scale: f32,
+    pub steps: &'a [ScoreStep<'a>],
+    /// Masks need no columns past the last visible key.
+    pub visible: Option<&'a Visible<'a>>,
+    pub zeroed: Zeroed,
+}
+
+/// Where the answers go.
+#[derive(Clone, Copy)]
+struct Results<'a> {
+    out: SharedOut<'a>,
+    strides: [usize; 3],
+    scores: Option<(Stage, SharedOut<'a>)>,
+}
+
+impl Attention<'_> {
+    /// The rows of `out` lie at `strides` by batch, head and query, and do not overlap.
+    pub fn run(
+        &self,
+        team: Team<'_>,
+        out: &mut [f32],
+        strides: [usize; 3],
+        scores: Option<(Stage, &mut [f32])>,
+    ) -> OpResult {
+        let scores = scores.map(|(stage, scores)| (stage, SharedOut::new(scores)));
+        let results = Results { out: SharedOut::new(out), strides, scores };
+        let (parts, padded) = (self.queries.div_ceil(ITEM_ROWS), self.keys.next_multiple_of(PANEL));
+        let (key_len, value_len) = (padded * self.depth, self.width.next_multiple_of(PANEL) * self.keys);
+        let cycles = ((self.queries / parts + 8) * self.keys).saturating_mul(self.depth + self.width + 32) / 16;
+        team.try_share(self.batch * self.heads * parts, cycles, &|team, items| {
+            let mut scratch = team.floats(&[key_len + value_len + BLOCK_ROWS.min(self.queries) * padded])?;
+            let (keys, rest) = scratch.as_mut_slice()?.split_at_mut(key_len);
+            let ((values, scores), mut packed) = (rest.split_at_mut(value_len), None);
+            for item in items {
+                let (batch, head) = (item / parts / self.heads, item / parts % self.heads);
+                let source = [batch, head / self.group, 0];
+                if packed.replace(source) != Some(source) {
+                    let ([.., by_key, by_depth], [.., by_value, by_width]) = (self.key.strides, self.value.strides);
+                    pack(self.key.starting_at(source), [by_depth, by_key], [self.depth, self.keys], keys);
+                    pack(self.value.starting_at(source), [by_value, by_width], [self.keys, self.width], values);
+                    if self.scale != 1.0 {
+                        dispatch!(team.level, V => scale::<V>(keys, self.scale));
+                    }
+                }
+                let rows = even_part(self.queries, parts, item % parts);
+                let blocks = rows.len().div_ceil(BLOCK_ROWS);
+                for block in (0..blocks).map(|block| even_part(rows.len(), blocks, block)) {
+                    let (corner, scores) = ([batch, head, rows.start + block.start], &mut scores[..block.len() * padded]);
+                    self.block(team.level, corner, [keys, values], scores, results);
+                }
+            }
+            Ok(())
+        })
+    }
+
+    /// Answers as many queries, from `corner` on, as `scores` has rows.
+    fn block(&self, level: Level, corner: [usize; 3], packed: [&[f32]; 2], scores: &mut [f32], results: Results<'_>) {
+        let ([batch, head, first], padded) = (corner, self.keys.next_multiple_of(PANEL));
+        let (rows, queries) = (scores.len() / padded, (self.query.starting_at(corner), self.query.strides[2]));
+        // SAFETY: `scores` is borrowed whole.
+        unsafe { multiply_block(level, [rows, self.depth, padded], queries, packed[0], (SharedOut::new(scores), 0, padded)) };
+
+        let report = |stage: Stage, row: usize, scores: &[f32], factor: f32| {
+            if let Some((_, to)) = results.scores.filter(|&(wanted, _)| wanted == stage) {
+                let start = ((batch * self.heads + head) * self.queries + first + row) * self.keys;
+                // SAFETY: each query belongs to one block.
+                let to = unsafe { to.slice(start, self.keys) };
+                to.iter_mut().zip(scores).for_each(|(to, score)| *to = score * factor);
+            }
+        };
+        let (mut largest, mut factors) = ([0.0; BLOCK_ROWS], [0.0; BLOCK_ROWS]);
+        dispatch!(level, V => {
+            for (row, scores) in scores.chunks_exact_mut(padded).enumerate() {
+                let visible = self.visible.map_or(0..self.keys, |visible| visible(batch, first + row));
+                for (done, step) in self.steps.iter().enumerate() {
+                    report(Stage::Stepped(done), row, scores, 1.0);
+                    step.apply::<V>([batch, head, first + row], &mut scores[..self.keys], visible.end);
+                }
+                report(Stage::Stepped(self.steps.len()), row, scores, 1.0);
+                scores[..visible.start].fill(f32::NEG_INFINITY);
+                scores[visible.end..].fill(f32::NEG_INFINITY);
+                report(Stage::Masked, row, scores, 1.0);
+                largest[row] = largest_of::<V>(scores);
+            }
+        });
+        dispatch!(level, V => {
+            for (row, scores) in scores.chunks_exact_mut(padded).enumerate() {
+                factors[row] = 1.0 / exponentiate::<V>(scores, largest[row]);
+            }
+        });
+        for (row, scores) in scores.chunks_exact_mut(padded).enumerate() {
+            let is_masked = self.zeroed == Zeroed::Masked && largest[row] == f32::NEG_INFINITY;
+            if is_masked || self.zeroed == Zeroed::Undefined && factors[row].is_nan() {
+                scores.fill(0.0);
+                factors[row] = 1.0;
+            }
+            report(Stage::Probabilities, row, scores, factors[row]);
+        }
+
+        let Results { out, strides, .. } = results;
+        let start = batch * strides[0] + head * strides[1] + first * strides[2];
+        // SAFETY: these rows of the output belong to this block alone.
+        unsafe {
+            multiply_block(level, [rows, self.keys, self.width], (scores, padded), packed[1], (out, start, strides[2]));
+            dispatch!(level, V => for (row, &factor) in factors[..rows].iter().enumerate() {
+                scale::<V>(out.slice(start + row * strides[2], self.width), factor);
+            });
+        }
+    }
+}
+
+impl ScoreStep<'_> {
+    /// Masks only reach the first `visible` scores.
+    #[inline(always)]
+    fn apply<V: Vector>(&self, row: [usize; 3], scores: &mut [f32], visible: usize) {
+        match *self {
+            ScoreStep::Scale(factor) => scale::<V>(scores, factor),
+            ScoreStep::Cap(limit) => {
+                scale::<V>(scores, 1.0 / limit);
+                rten_vecmath::Tanh {}.map_mut(scores);
+                scale::<V>(scores, limit);
+            }
+            ScoreStep::Add(bias) if bias.strides[3] == 0 => {
+                let bias = bias.starting_at(row)[0];
+                scores.iter_mut().for_each(|score| *score += bias);
+            }
+            ScoreStep::Add(bias) => {
+                scores.iter_mut().zip(&bias.starting_at(row)[..visible]).for_each(|(score, bias)| *score += bias);
+            }
+            ScoreStep::Fill { mask, when, value } if mask.strides[3] == 0 => {
+                if mask.starting_at(row)[0] == when {
+                    scores.fill(value);
+                }
+            }
+            ScoreStep::Fill { mask, when, value } => {
+                for (score, &flag) in scores.iter_mut().zip(&mask.starting_at(row)[..visible]) {
+                    *score = if flag == when { value } else { *score };
+                }
+            }
+        }
+    }
+}
+
+/// Cuts a matrix with these strides into panels.
+fn pack(from: &[f32], [by_row, by_column]: [usize; 2], [rows, columns]: [usize; 2], panels: &mut [f32]) {
+    for (first, panel) in (0..columns).step_by(PANEL).zip(panels.chunks_mut(rows * PANEL)) {
+        let (from, width) = (&from[first * by_column..], PANEL.min(columns - first));
+        if width < PANEL {
+            panel.fill(0.0);
+        }
+        if by_row == 1 && by_column > 1 {
+            transpose(from, by_column, panel, PANEL, width, rows);
+            continue;
+        }
+        for (row, line) in panel.as_chunks_mut::<PANEL>().0.iter_mut().enumerate() {
+            match from[row * by_row..].first_chunk() {
+                Some(whole) if width == PANEL && by_column == 1 => *line = *whole,
+                _ => (0..width).for_each(|column| line[column] = from[row * by_row + column * by_column]),
+            }
+        }
+    }
+}
+
+#[inline(always)]
+fn scale<V: Vector>(values: &mut [f32], factor: f32) {
+    let mut vectors = values.chunks_exact_mut(V::LANES);
+    for values in &mut vectors {
+        (V::read(values) * V::splat(factor)).write(values);
+    }
+    vectors.into_remainder().iter_mut().for_each(|value| *value *= factor);
+}
+
+/// The row is a whole number of panels long.
+#[inline(always)]
+fn largest_of<V: Vector>(row: &[f32]) -> f32 {
+    let mut largest = V::splat(f32::NEG_INFINITY);
+    for scores in row.chunks_exact(V::LANES) {
+        largest = largest.at_least(V::read(scores));
+    }
+    let mut lanes = [0.0; MAX_LANES];
+    largest.write(&mut lanes);
+    lanes[1..V::LANES].iter().fold(lanes[0], |largest, &lane| if lane > largest { lane } else { largest })
+}
+
+/// Replaces each score by `exp(score - largest)`, and returns their sum. The row is a whole number of panels long.
+#[inline(always)]
+fn exponentiate<V: Vector>(row: &mut [f32], largest: f32) -> f32 {
+    let (mut sum, largest) = (V::splat(0.0), V::splat(largest));
+    let mut groups = row.chunks_exact_mut(4 * V::LANES);
+    for group in &mut groups {
+        let mut scores = [largest; 4];
+        for (number, score) in scores.iter_mut().enumerate() {
+            *score = V::read(&group[number * V::LANES..]) - largest;
+        }
+        let powers = exp(scores);
+        for (number, power) in powers.into_iter().enumerate() {
+            power.write(&mut group[number * V::LANES..]);
+        }
+        sum = sum + ((powers[0] + powers[1]) + (powers[2] + powers[3]));
+    }
+    for scores in groups.into_remainder().chunks_exact_mut(V::LANES) {
+        let [power] = exp([V::read(scores) - largest]);
+        power.write(scores);
+        sum = sum + power;
+    }
+    sum.sum()
+}

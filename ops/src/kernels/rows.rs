@@ -1,0 +1,123 @@
+//! Layer and RMS normalisation, and what else works on one row at a time.
+
+use rten_simd::SimdOp;
+
+use super::image::transpose_each;
+use super::pointwise::{Pass, softmax};
+use super::team::{SharedOut, Team};
+use crate::OpResult;
+use crate::simd::{Vector, dispatch};
+
+/// Brings each row to a variance of one, and then scales and shifts it.
+#[derive(Clone, Copy)]
+pub(crate) struct RowNorm<'a> {
+    pub row_len: usize,
+    pub epsilon: f32,
+    /// Whether the mean is subtracted. If not, the mean square stands in for the variance.
+    pub centres: bool,
+    /// Added to the input first.
+    pub residual: Option<&'a [f32]>,
+    /// One value for each column, or for each element.
+    pub scale: Option<&'a [f32]>,
+    pub shift: Option<&'a [f32]>,
+}
+
+impl RowNorm<'_> {
+    /// `moments` is empty, or gets the mean and the inverse deviation of each row.
+    pub fn apply(&self, team: Team<'_>, pass: Pass<'_>, moments: &mut [f32]) {
+        let (level, from, len) = (team.level, pass.from, self.row_len);
+        let moments = (!moments.is_empty()).then(|| SharedOut::new(moments));
+        team.share_rows(pass.to, len, len / 2 + 60, &|first, rows| {
+            for (number, row) in (first..).zip(rows.chunks_mut(len)) {
+                let start = number * len;
+                if let Some(from) = from {
+                    row.copy_from_slice(&from[start..start + len]);
+                }
+                let found = dispatch!(level, V => self.normalise::<V>(row, start));
+                if let Some(moments) = moments {
+                    // SAFETY: each row has two floats of its own.
+                    unsafe { moments.slice(2 * number, 2) }.copy_from_slice(&found);
+                }
+            }
+        });
+    }
+
+    #[inline(always)]
+    fn normalise<V: Vector>(&self, row: &mut [f32], start: usize) -> [f32; 2] {
+        let len = row.len();
+        if let Some(residual) = self.residual {
+            row.iter_mut().zip(&residual[start..]).for_each(|(value, other)| *value += other);
+        }
+        let mean = if self.centres { total::<V, false>(row, 0.0) / len as f32 } else { 0.0 };
+        let factor = 1.0 / (total::<V, true>(row, mean) / len as f32 + self.epsilon).sqrt();
+        let [scale, shift] = [self.scale, self.shift].map(|all| Some(&all?[if all?.len() == len { 0 } else { start }..]));
+        match (scale, shift) {
+            (Some(scale), Some(shift)) => {
+                for ((value, scale), shift) in row.iter_mut().zip(scale).zip(shift) {
+                    *value = (*value - mean) * factor * scale + shift;
+                }
+            }
+            _ => {
+                row.iter_mut().for_each(|value| *value = (*value - mean) * factor);
+                row.iter_mut().zip(scale.unwrap_or_default()).for_each(|(value, scale)| *value *= scale);
+                row.iter_mut().zip(shift.unwrap_or_default()).for_each(|(value, shift)| *value += shift);
+            }
+        }
+        [mean, factor]
+    }
+}
+
+/// The sum of the values, or of their squared distances from `centre`.
+#[inline(always)]
+fn total<V: Vector, const SQUARES: bool>(values: &[f32], centre: f32) -> f32 {
+    let (groups, mut sums) = (values.chunks_exact(4 * V::LANES), [V::splat(0.0); 4]);
+    let mut rest = 0.0;
+    for value in groups.remainder() {
+        rest += if SQUARES { (value - centre) * (value - centre) } else { *value };
+    }
+    for group in groups {
+        for (number, sum) in sums.iter_mut().enumerate() {
+            let value = V::read(&group[number * V::LANES..]);
+            let distance = value - V::splat(centre);
+            *sum = if SQUARES { distance.mul_add(distance, *sum) } else { *sum + value };
+        }
+    }
+    ((sums[0] + sums[1]) + (sums[2] + sums[3])).sum() + rest
+}
+
+/// What a row of scores is turned into.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Choice {
+    Probabilities,
+    LogProbabilities,
+    /// One at the first largest score, and zero elsewhere.
+    Winner,
+}
+
+impl Choice {
+    /// A row's `len` elements lie `stride` apart.
+    pub fn apply(self, team: Team<'_>, len: usize, stride: usize, pass: Pass<'_>) -> OpResult {
+        if stride > 1 {
+            let mut turned = team.floats(&[pass.to.len()])?;
+            transpose_each(team, pass.from.unwrap_or(pass.to), turned.as_mut_slice()?, len, stride);
+            self.apply(team, len, 1, Pass { from: None, to: turned.as_mut_slice()? })?;
+            transpose_each(team, turned.as_slice()?, pass.to, stride, len);
+            return Ok(());
+        }
+        let change: fn(&mut [f32]) = match self {
+            Choice::Probabilities => {
+                softmax(team, len, pass);
+                return Ok(());
+            }
+            Choice::LogProbabilities => |row| _ = rten_vecmath::LogSoftmax::new_mut(row).dispatch(),
+            Choice::Winner => |row| {
+                let beats = |new: f32, old: f32| new > old || new.is_nan() && !old.is_nan();
+                let winner = (0..row.len()).fold(0, |best, next| if beats(row[next], row[best]) { next } else { best });
+                row.fill(0.0);
+                row[winner] = 1.0;
+            },
+        };
+        pass.change_rows(team, len, 3 * len + 50, &|_, rows| rows.chunks_mut(len).for_each(change));
+        Ok(())
+    }
+}
