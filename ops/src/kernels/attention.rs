@@ -34,17 +34,23 @@ impl<'a, T> Grid<'a, T> {
 /// Something done to the scores. The stride of a grid's columns is zero or one.
 #[derive(Clone, Copy)]
 pub(crate) enum ScoreStep<'a> {
+    #[expect(dead_code)]
     Scale(f32),
     /// `limit * tanh(score / limit)`
     Cap(f32),
     Add(Grid<'a, f32>),
     /// Replaces scores by `value` where the mask equals `when`.
-    Fill { mask: Grid<'a, bool>, when: bool, value: f32 },
+    Fill {
+        mask: Grid<'a, bool>,
+        when: bool,
+        value: f32,
+    },
 }
 
 /// Which rows of probabilities are zeros where a softmax would give NaN.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Zeroed {
+    #[expect(dead_code)]
     None,
     /// Those whose scores are all minus infinity.
     Masked,
@@ -127,7 +133,8 @@ impl Attention<'_> {
                 let rows = even_part(self.queries, parts, item % parts);
                 let blocks = rows.len().div_ceil(BLOCK_ROWS);
                 for block in (0..blocks).map(|block| even_part(rows.len(), blocks, block)) {
-                    let (corner, scores) = ([batch, head, rows.start + block.start], &mut scores[..block.len() * padded]);
+                    let (corner, scores) =
+                        ([batch, head, rows.start + block.start], &mut scores[..block.len() * padded]);
                     self.block(team.level, corner, [keys, values], scores, results);
                 }
             }
@@ -140,7 +147,9 @@ impl Attention<'_> {
         let ([batch, head, first], padded) = (corner, self.keys.next_multiple_of(PANEL));
         let (rows, queries) = (scores.len() / padded, (self.query.starting_at(corner), self.query.strides[2]));
         // SAFETY: `scores` is borrowed whole.
-        unsafe { multiply_block(level, [rows, self.depth, padded], queries, packed[0], (SharedOut::new(scores), 0, padded)) };
+        unsafe {
+            multiply_block(level, [rows, self.depth, padded], queries, packed[0], (SharedOut::new(scores), 0, padded))
+        };
 
         let report = |stage: Stage, row: usize, scores: &[f32], factor: f32| {
             if let Some((_, to)) = results.scores.filter(|&(wanted, _)| wanted == stage) {

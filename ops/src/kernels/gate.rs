@@ -88,6 +88,7 @@ fn polynomial<V: Vector, const N: usize>(coefficients: [f32; 6], x: [V; N]) -> [
 /// A fitted ratio of polynomials, within 3e-7. It is exactly 1 or -1 in the tails.
 #[inline(always)]
 fn erf<V: Vector, const N: usize>(mut x: [V; N]) -> [V; N] {
+    #[expect(clippy::approx_constant, reason = "the slope at zero is fitted with the rest")]
     const ABOVE: [f32; 6] = [2.011_736_3e-6, 2.876_017e-4, 3.917_358_4e-3, 0.053_207_18, 0.194_036_62, 1.128_379];
     const BELOW: [f32; 6] = [3.783_97e-5, 1.198_211_1e-3, 0.015_270_782, 0.115_591_14, 0.505_291_94, 1.0];
     let mut squares = x;

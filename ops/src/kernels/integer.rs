@@ -55,10 +55,12 @@ impl Bytes<'_> {
                 let lines = unsafe { out.slice(panel * pairs * 2 * PANEL, pairs * 2 * PANEL) };
                 lines.fill(0);
                 let (first, width) = (panel * PANEL, PANEL.min(self.columns - panel * PANEL));
-                let zeros: [i16; PANEL] = std::array::from_fn(|step| self.zero_points[(first + step) % self.zero_points.len()]);
+                let zeros: [i16; PANEL] =
+                    std::array::from_fn(|step| self.zero_points[(first + step) % self.zero_points.len()]);
                 for row in 0..self.rows {
                     let (line, bytes) = (&mut lines[row / 2 * 2 * PANEL..], &self.data[row * self.columns + first..]);
-                    for ((pair, &byte), zero) in line.as_chunks_mut::<2>().0.iter_mut().zip(&bytes[..width]).zip(zeros) {
+                    for ((pair, &byte), zero) in line.as_chunks_mut::<2>().0.iter_mut().zip(&bytes[..width]).zip(zeros)
+                    {
                         pair[row % 2] = widen(byte, self.signed) - zero;
                     }
                 }
@@ -75,7 +77,8 @@ impl Bytes<'_> {
         team.share(self.rows, len / 8 + 10, &|rows| {
             for row in rows {
                 // SAFETY: each row is written by one piece.
-                let (to, from) = (unsafe { out.slice(row * len, len) }, &self.data[row * self.columns..][..self.columns]);
+                let (to, from) =
+                    (unsafe { out.slice(row * len, len) }, &self.data[row * self.columns..][..self.columns]);
                 let (zero, signed) = (self.zero_points[row % self.zero_points.len()], self.signed);
                 dispatch!(level, V => to.iter_mut().zip(from).for_each(|(to, &byte)| *to = widen(byte, signed) - zero));
                 to[self.columns..].fill(0);

@@ -50,7 +50,8 @@ impl RowNorm<'_> {
         }
         let mean = if self.centres { total::<V, false>(row, 0.0) / len as f32 } else { 0.0 };
         let factor = 1.0 / (total::<V, true>(row, mean) / len as f32 + self.epsilon).sqrt();
-        let [scale, shift] = [self.scale, self.shift].map(|all| Some(&all?[if all?.len() == len { 0 } else { start }..]));
+        let [scale, shift] =
+            [self.scale, self.shift].map(|all| Some(&all?[if all?.len() == len { 0 } else { start }..]));
         match (scale, shift) {
             (Some(scale), Some(shift)) => {
                 for ((value, scale), shift) in row.iter_mut().zip(scale).zip(shift) {

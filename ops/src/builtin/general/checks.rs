@@ -20,7 +20,7 @@ pub(crate) fn bad_shape(index: usize, shape: &[usize], expected: impl Display) -
 }
 
 /// An integer argument that must be at least `least`.
-pub(super) fn count_arg(args: &Args, name: &str, least: usize) -> OpResult<Option<usize>> {
+pub(crate) fn count_arg(args: &Args, name: &str, least: usize) -> OpResult<Option<usize>> {
     let check = |value: i64| {
         let count = usize::try_from(value).ok().filter(|&count| count >= least);
         count.ok_or_else(|| bad_arg(name, value, format_args!("{least} or more")))
@@ -131,7 +131,7 @@ pub(super) const INTEGERS: &[DType] = &[DType::I32, DType::I64];
 impl Inputs<'_> {
     /// An input whose type is one of `dtypes`.
     #[inline]
-    pub(super) fn input_among(&self, index: usize, dtypes: &[DType]) -> OpResult<&Tensor> {
+    pub(crate) fn input_among(&self, index: usize, dtypes: &[DType]) -> OpResult<&Tensor> {
         let tensor = self.input(index)?;
         if dtypes.contains(&tensor.dtype()) {
             return Ok(tensor);
@@ -201,7 +201,7 @@ impl Inputs<'_> {
 
     /// The number in an input of one element.
     #[inline]
-    pub(super) fn single<T: Element + Copy>(&self, index: usize) -> OpResult<T> {
+    pub(crate) fn single<T: Element + Copy>(&self, index: usize) -> OpResult<T> {
         self.input_sized(index, T::DTYPE, 1)?;
         Ok(self.slice(index)?[0])
     }

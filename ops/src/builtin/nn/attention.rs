@@ -51,7 +51,9 @@ impl Heads {
     pub fn of(inputs: &Inputs<'_>, index: usize, heads: Option<usize>, name: &str) -> OpResult<Heads> {
         let shape = inputs.input_of(index, DType::F32)?.shape();
         match (shape, heads) {
-            (&[_, own, _, _], Some(heads)) if own != heads => Err(bad_shape(index, shape, format_args!("{heads} heads"))),
+            (&[_, own, _, _], Some(heads)) if own != heads => {
+                Err(bad_shape(index, shape, format_args!("{heads} heads")))
+            }
             (&[batch, heads, rows, len], _) => Ok(Heads::new([batch, heads, rows, len], false)),
             (&[batch, rows, all], Some(heads)) if all > 0 && all % heads == 0 => {
                 Ok(Heads::new([batch, heads, rows, all / heads], true))
@@ -135,7 +137,8 @@ impl Attention {
         if inputs.has_input(MASK) {
             let own = inputs.input_among(MASK, &[DType::F32, DType::Bool])?.shape();
             let covered = own.last().map_or(keys, |&covered| covered.min(keys));
-            let expected = || bad_shape(MASK, own, format_args!("a shape that broadcasts to {:?}", [batch, heads, queries, keys]));
+            let expected =
+                || bad_shape(MASK, own, format_args!("a shape that broadcasts to {:?}", [batch, heads, queries, keys]));
             mask = Some((broadcast_strides(own, [batch, heads, queries, covered]).ok_or_else(expected)?, covered));
         }
         let (dims, interleaved) = ([batch, heads, queries, width], inputs.input(0)?.shape().len() == 3);

@@ -71,15 +71,18 @@ fn lines(plan: &Batched) -> [[usize; 2]; 2] {
     [[plan.sizes.rows, product(&plan.batches[0])], [plan.sizes.columns, product(&plan.batches[1])]]
 }
 
-/// Calls `take` with the number of a matrix of the result, a row, a column, and the sums from there on.
+/// Takes the number of a matrix of the result, a row, a column, and the sums from there on.
+type TakeSums<'a> = dyn Fn(usize, usize, usize, &[i32]) + Sync + 'a;
+
 fn multiply_all(
     cx: &OpContext<'_>,
     plan: &Batched,
     [right, left_zero, right_zero]: [usize; 3],
-    take: &(dyn Fn(usize, usize, usize, &[i32]) + Sync),
+    take: &TakeSums<'_>,
 ) -> OpResult {
     let ([a_lines, b_lines], team, (sizes, count)) = (lines(plan), Team::of(cx), plan.stacked());
-    let (a, b) = (Quantised::of(cx, 0, Some(left_zero), a_lines)?, Quantised::of(cx, right, Some(right_zero), b_lines)?);
+    let (a, b) =
+        (Quantised::of(cx, 0, Some(left_zero), a_lines)?, Quantised::of(cx, right, Some(right_zero), b_lines)?);
     charge_sums(cx, product(&plan.shape), sizes.depth);
     let rows = plan.sizes.rows;
     (0..if plan.shape.contains(&0) { 0 } else { count }).try_for_each(|number| {

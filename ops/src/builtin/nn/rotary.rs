@@ -45,7 +45,11 @@ impl Rotary {
             inputs.input_shaped(POSITIONS, DType::I64, &[if shared { 1 } else { batch }, rows])?;
             inputs.input_shaped(1, DType::F32, &[table.first().copied().unwrap_or(1), turned / 2])?;
         } else {
-            inputs.input_shaped(1, DType::F32, &[if table.first() == Some(&1) { 1 } else { batch }, rows, turned / 2])?;
+            inputs.input_shaped(
+                1,
+                DType::F32,
+                &[if table.first() == Some(&1) { 1 } else { batch }, rows, turned / 2],
+            )?;
         }
         inputs.input_shaped(2, DType::F32, table)?;
         Ok((heads, turned / 2))
@@ -59,7 +63,10 @@ impl Op for Rotary {
             let (cosines, sines, known) = (cx.slice::<f32>(1)?, cx.slice::<f32>(2)?, cx.input(1)?.shape()[0]);
             let positions = cx.has_input(POSITIONS).then(|| cx.slice::<i64>(POSITIONS)).transpose()?;
             if let Some(bad) = positions.into_iter().flatten().find(|position| !(0..known as i64).contains(position)) {
-                return Err(OpError::input(POSITIONS, format!("holds {bad}, expected positions from 0 to below {known}")));
+                return Err(OpError::input(
+                    POSITIONS,
+                    format!("holds {bad}, expected positions from 0 to below {known}"),
+                ));
             }
             pass.change_rows(Team::of(cx), len, len + 20, &|first, vectors| {
                 for (number, vector) in (first..).zip(vectors.chunks_mut(len)) {
@@ -67,7 +74,8 @@ impl Op for Rotary {
                     let entry = positions.map_or(token % (known * rows), |all| all[token % all.len()] as usize) * pairs;
                     for (pair, (cosine, sine)) in cosines[entry..][..pairs].iter().zip(&sines[entry..]).enumerate() {
                         let (x, y) = if self.interleaved { (2 * pair, 2 * pair + 1) } else { (pair, pair + pairs) };
-                        (vector[x], vector[y]) = (cosine * vector[x] - sine * vector[y], sine * vector[x] + cosine * vector[y]);
+                        (vector[x], vector[y]) =
+                            (cosine * vector[x] - sine * vector[y], sine * vector[x] + cosine * vector[y]);
                     }
                 }
             });

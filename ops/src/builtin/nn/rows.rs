@@ -12,8 +12,17 @@ use crate::{ArgKind, Inputs, Op, OpContext, OpResult, Registry, Schema, ShapeCon
 
 pub(super) fn register(registry: &mut Registry) {
     for (name, centres, schema) in [
-        ("LayerNormalization", true, Schema::new(2..=3, 1..=3).summary("Standardises the dimensions from `axis` on, then scales and shifts.")),
-        ("RMSNormalization", false, Schema::new(2..=2, 1..=1).summary("Divides the dimensions from `axis` on by their root mean square, then scales.")),
+        (
+            "LayerNormalization",
+            true,
+            Schema::new(2..=3, 1..=3).summary("Standardises the dimensions from `axis` on, then scales and shifts."),
+        ),
+        (
+            "RMSNormalization",
+            false,
+            Schema::new(2..=2, 1..=1)
+                .summary("Divides the dimensions from `axis` on by their root mean square, then scales."),
+        ),
     ] {
         registry.add(name, schema.pure().arg("axis", ArgKind::Int).arg("epsilon", ArgKind::Float), move |spec| {
             let (axis, epsilon) = (spec.args.int("axis")?.unwrap_or(-1), spec.args.float("epsilon")?.unwrap_or(1e-5));
@@ -75,7 +84,8 @@ impl Op for LayerNorm {
             };
             let (scale, shift) = (values(1)?, cx.has_input(2).then(|| values(2)).transpose()?);
             let (row_len, LayerNorm { epsilon, centres, .. }) = (product(&shape[axis..]), *self);
-            let norm = RowNorm { row_len, epsilon, centres, residual: None, scale: Some(&scale), shift: shift.as_deref() };
+            let norm =
+                RowNorm { row_len, epsilon, centres, residual: None, scale: Some(&scale), shift: shift.as_deref() };
             norm.apply(Team::of(cx), pass, moments.as_mut_slice()?);
             Ok(())
         })?;
