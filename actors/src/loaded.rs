@@ -109,6 +109,10 @@ impl LoadedNet {
         options: LoadOptions,
     ) -> Result<Arc<LoadedNet>, Failure> {
         let shared = runtime.shared().clone();
+        if let Some(host) = plan.workers.first().and_then(|part| part.host) {
+            let message = format!("the net has ops on the host `{host}`, which the engine does not know");
+            return Err(Failure::new(ringmail_devices::ErrorKind::NoDevice, message));
+        }
         runtime.check_gpus(&plan.gpus).await?;
         let plan = Arc::new(plan);
         let net = Arc::new(LoadedNet {

@@ -22,7 +22,7 @@ pub use accelerator::{Accelerator, Cost, Kernel, Origin, Stream};
 pub use buffer::DeviceMemory;
 pub use clock::{Clock, Timer};
 pub use countdown::Countdown;
-pub use device::Device;
+pub use device::{Device, DeviceInternals, HostName};
 pub use dtype::{DType, Element};
 pub use failure::{Corruption, ErrorKind, Failure};
 pub use fence::Fence;

@@ -5,7 +5,7 @@ use std::fmt;
 use std::str::FromStr;
 use std::sync::Arc;
 
-use ringmail_devices::Device;
+use ringmail_devices::{Device, DeviceInternals, HostName};
 use ringmail_ops::{Args, Op, Schema};
 
 use crate::{Loop, TensorType};
@@ -52,6 +52,8 @@ pub struct Net {
     pub num_workers: Option<usize>,
     /// The device of ops that name none.
     pub device: Option<Device>,
+    /// On a worker, its name. Messages put it before the names of devices.
+    pub host: Option<HostName>,
     /// The net's own arguments.
     pub args: Args,
     /// The blobs declared to come from outside, weights included.
@@ -108,6 +110,34 @@ pub struct OpDef {
 }
 
 impl OpDef {
+    /// The nets inside it.
+    pub fn bodies(&self) -> &[Net] {
+        match &self.kind {
+            OpKind::If(bodies) => &bodies[..],
+            _ => &[],
+        }
+    }
+
+    /// The nets inside it, for changing.
+    pub fn bodies_mut(&mut self) -> &mut [Net] {
+        match &mut self.kind {
+            OpKind::If(bodies) => &mut bodies[..],
+            _ => &mut [],
+        }
+    }
+
+    /// The worker that it names, by its device or else by `host`. Failing those, the first that an op inside it names.
+    pub fn named_host(&self) -> Result<Option<HostName>, String> {
+        match (self.device.and_then(DeviceInternals::host_name), &self.host) {
+            (Some(host), _) => Ok(Some(host)),
+            (None, Some(name)) => name.parse().map(Some),
+            (None, None) => {
+                let inner = self.bodies().iter().flat_map(|body| &body.ops);
+                inner.map(OpDef::named_host).find_map(Result::transpose).transpose()
+            }
+        }
+    }
+
     /// How messages refer to the op: "op 12 (FC, `fc1`)". An op with no name goes by its first output.
     pub fn label(&self, index: usize) -> String {
         match Some(&self.name).filter(|name| !name.is_empty()).or(self.outputs.first()) {

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use ringmail_devices::{Device, ErrorKind, Failure};
+use ringmail_devices::{Device, DeviceInternals, ErrorKind, Failure};
 use ringmail_ops::{Op, OpError, OpErrorInternals, Schema};
 
 use crate::Net;
@@ -160,9 +160,9 @@ impl Program {
         self.children(task, 2)
     }
 
-    /// The device that launches a step.
+    /// The device that launches a step, as the client calls it.
     pub fn device_of(&self, step: u32) -> Device {
-        self.tasks[self.details[step as usize].task as usize].device
+        self.tasks[self.details[step as usize].task as usize].device.on_host(self.net.host)
     }
 
     /// How messages refer to a step.

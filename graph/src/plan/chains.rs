@@ -1,6 +1,6 @@
 //! Drops redundant waits, and strings nodes into chains.
 
-use ringmail_devices::Device;
+use ringmail_devices::DeviceInternals;
 
 use super::lists::{Lists, sort_unique};
 use crate::NetType;
@@ -63,7 +63,8 @@ pub(super) fn predecessors(ir: &Ir, parents: &Lists, awaits_host: &[bool]) -> Ve
     let predecessor = |(id, parents): (usize, &[u32])| {
         let &[parent] = parents else { return None };
         let (before, node) = (&ir.nodes[parent as usize], &ir.nodes[id]);
-        let may_follow = before.device == Device::CPU || (before.device, before.stream) == (node.device, node.stream);
+        let may_follow =
+            before.device == node.device.own_cpu() || (before.device, before.stream) == (node.device, node.stream);
         (child_counts[parent as usize] == 1 && may_follow && !awaits_host[id]).then_some(parent)
     };
     parents.iter().enumerate().map(predecessor).collect()

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use ringmail_devices::Device;
+use ringmail_devices::{Device, DeviceInternals};
 use ringmail_ops::SchemaInternals;
 
 use super::Transfer;
@@ -29,7 +29,11 @@ pub(super) struct Copies {
 
 /// Where a node needs one of its inputs.
 pub(super) fn input_device(node: &Node, position: usize) -> Device {
-    if node.schema.as_ref().is_some_and(|schema| schema.is_host_input(position)) { Device::CPU } else { node.device }
+    if node.schema.as_ref().is_some_and(|schema| schema.is_host_input(position)) {
+        node.device.own_cpu()
+    } else {
+        node.device
+    }
 }
 
 impl Copies {
@@ -38,7 +42,7 @@ impl Copies {
         for node in &ir.nodes {
             for (position, &output) in node.outputs.iter().enumerate() {
                 let on_host = node.schema.as_ref().is_some_and(|schema| schema.is_host_output(position));
-                homes[output as usize] = Some(if on_host { Device::CPU } else { node.device });
+                homes[output as usize] = Some(if on_host { node.device.own_cpu() } else { node.device });
             }
         }
         let read_on_host = vec![false; homes.len()];

@@ -24,6 +24,7 @@ mod branches;
 mod chains;
 mod copies;
 mod fold;
+pub mod hosts;
 mod lists;
 mod loops;
 mod place;
@@ -153,6 +154,10 @@ pub struct Plan {
     pub chains: Vec<Chain>,
     /// The copies of the outermost net.
     pub transfers: Vec<Transfer>,
+    /// What other hosts do in each run. `program` is then the client's part.
+    pub workers: Vec<hosts::Part>,
+    /// In a part with crossings, the slot that each run's [`Courier`](hosts::Courier) goes in.
+    pub courier: Option<u32>,
 }
 
 /// What planning a net and planning its branches share.
@@ -165,6 +170,16 @@ struct Planner<'a> {
 impl Plan {
     /// Plans `net`. Every error says which op or blob is at fault.
     pub fn new(net: Arc<Net>, registry: &Registry, request: &Request) -> Result<Plan, Failure> {
+        Plan::build(net, registry, request, None)
+    }
+
+    /// With `part`, `net` lists that part of a whole net.
+    fn build(
+        net: Arc<Net>,
+        registry: &Registry,
+        request: &Request,
+        part: Option<(&hosts::Part, &Arc<Net>)>,
+    ) -> Result<Plan, Failure> {
         let net_type = place::net_type(&net, request)?;
         let mut planner = Planner { registry, request, gpus: Vec::new() };
 
@@ -172,7 +187,10 @@ impl Plan {
         let mut versioned = planner.version(&net, &mut boundary)?;
         let ports = boundary.finish(&mut versioned)?;
         let versions::Versioned { mut ir, parents, placements, branches, .. } = versioned;
+        let split = hosts::split(&net, &ir, &ports, net_type, request)?;
+        part.iter().for_each(|(part, _)| part.add_waits(&mut ir));
         planner.attach_branches(&net, &mut ir, branches)?;
+        part.iter().for_each(|(part, _)| part.renumber(&mut ir));
         planner.rewrite(&mut ir);
         let folded = fold::extract(&mut ir);
 
@@ -186,7 +204,7 @@ impl Plan {
                 .chain(folded.iter().flat_map(|op| op.outputs.iter().copied()))
                 .collect(),
         };
-        let built = tasks::build(ir, net.clone(), None, net_type, &wanted);
+        let built = tasks::build(ir, part.map_or(&net, |(_, whole)| whole).clone(), None, net_type, &wanted);
 
         let folded_reads: BTreeSet<u32> = folded.iter().flat_map(|op| op.inputs.iter().copied()).collect();
         let state_reads = ports.state_reads.into_iter().map(|port| StateRead {
@@ -196,7 +214,7 @@ impl Plan {
         let state_writes = ports.state_writes.into_iter().zip(&built.mirrors);
         let mut outputs = ports.outputs;
         outputs.iter_mut().filter(|port| !stays(&&**port)).zip(built.on_host).for_each(|(port, slot)| port.slot = slot);
-        Ok(Plan {
+        let plan = Plan {
             net_type,
             folded,
             inputs_on_host: ports.inputs.iter().map(|port| built.read_on_host[port.slot as usize]).collect(),
@@ -212,7 +230,13 @@ impl Plan {
             chains: built.chains,
             transfers: built.transfers,
             program: Arc::new(built.program),
-        })
+            workers: Vec::new(),
+            courier: None,
+        };
+        match split {
+            Some((client, workers)) => client.plan(plan, workers, registry, request),
+            None => Ok(plan),
+        }
     }
 }
 

@@ -3,12 +3,12 @@
 use std::any::Any;
 use std::fmt;
 
-use ringmail_devices::{Device, ErrorKind, Failure};
+use ringmail_devices::{Device, DeviceInternals, ErrorKind, Failure};
 use ringmail_ops::builtin::general::CopyOnDeviceLike;
 use ringmail_ops::{Op, Schema, SchemaInternals};
 
 use super::Request;
-use crate::{Net, NetType, OpDef};
+use crate::{Net, NetType, OpDef, OpKind};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Reason {
@@ -61,11 +61,19 @@ pub(super) fn place(
     net: &Net,
     request: &Request,
 ) -> Result<Placement, String> {
-    if let Some(host) = &def.host {
-        return Err(format!("is meant for the host `{host}`, but ops cannot run on other hosts"));
+    let mut wish = wished(def, net, request);
+    match def.named_host()? {
+        Some(host) if wish.device.host_name() != Some(host) => {
+            wish = Placement { device: wish.device.on_host(Some(host)), reason: Reason::Named };
+        }
+        // Only its author can mean to send a closure away, which is an error.
+        None if matches!(def.kind, OpKind::Given(..)) && wish.device.host_name().is_some() => {
+            wish = Placement { device: Device::CPU, reason: Reason::NoKernelOn(wish.device) };
+        }
+        _ => {}
     }
-    let wish = wished(def, net, request);
-    if def.stream.is_some() && wish.device.is_cpu() {
+    let is_on_cpu = wish.device.gpu_index().is_none();
+    if def.stream.is_some() && is_on_cpu {
         return Err("is pinned to a stream, but is on cpu, which has none; put it on a GPU".into());
     }
     let insists = def.pinned || def.stream.is_some();
@@ -73,9 +81,9 @@ pub(super) fn place(
         (Some((op, _)), Some(device)) if !insists && (op as &dyn Any).is::<CopyOnDeviceLike>() => {
             Ok(Placement { device, reason: Reason::FollowsInput })
         }
-        _ if wish.device.is_cpu() || op.is_some_and(|(_, schema)| schema.runs_on_gpu()) => Ok(wish),
+        _ if is_on_cpu || op.is_some_and(|(_, schema)| schema.runs_on_gpu()) => Ok(wish),
         _ if insists => Err(format!("is pinned to {}, but has no GPU kernel", wish.device)),
-        _ => Ok(Placement { device: Device::CPU, reason: Reason::NoKernelOn(wish.device) }),
+        _ => Ok(Placement { device: wish.device.own_cpu(), reason: Reason::NoKernelOn(wish.device) }),
     }
 }
 

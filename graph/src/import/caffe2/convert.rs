@@ -70,6 +70,7 @@ impl NetBuilder {
             net_type: def.net_type.unwrap_or_default(),
             num_workers: def.num_workers.and_then(|count| usize::try_from(count).ok()).filter(|&count| count > 0),
             device,
+            host: None,
             args: without_repeats(def.arg).and_then(convert_args).map_err(about_net)?,
             external_inputs: def.external_input,
             external_outputs: def.external_output,

@@ -1,0 +1,68 @@
+//! The ops at a part's edge.
+
+use std::any::Any;
+use std::sync::Arc;
+
+use ringmail_devices::{HostName, Value, ValueInternals};
+use ringmail_ops::exec::Started;
+use ringmail_ops::{Op, OpContext, OpError, OpResult};
+
+use super::Channel;
+use crate::program::{Step, StepAction};
+
+/// Carries one run's blobs between hosts. A run's crossings find it in their first input, as an `Arc<dyn Courier>`.
+pub trait Courier: Send + Sync {
+    /// Queues a value for a worker, or else for the client. The error says why it cannot cross.
+    fn send(&self, to: Option<HostName>, channel: u32, value: Value) -> Result<(), String>;
+    /// The one value that arrives on a channel, now or later.
+    fn receive(self: Arc<Self>, channel: u32) -> OpResult<Started>;
+}
+
+/// Sends or receives one blob version, or an empty token.
+pub enum Crossing {
+    /// Sends to a worker, or else to the client.
+    Send(Channel, Option<HostName>),
+    /// Finishes when the value has arrived.
+    Receive(Channel),
+}
+
+impl Crossing {
+    /// The crossing that a step is, if it is one.
+    pub fn of(step: &Step) -> Option<&Crossing> {
+        let StepAction::Op(op) = &step.action else { return None };
+        (&**op as &dyn Any).downcast_ref()
+    }
+
+    /// What it carries.
+    pub fn channel(&self) -> &Channel {
+        let (Crossing::Send(channel, _) | Crossing::Receive(channel)) = self;
+        channel
+    }
+}
+
+impl Op for Crossing {
+    fn run(&self, cx: &mut OpContext<'_>) -> OpResult {
+        let courier = cx.get::<Arc<dyn Courier>>(0)?.clone();
+        match self {
+            Crossing::Send(channel, to) => {
+                // A branch that was not taken leaves a blob unset, and so it stays on the other side.
+                let value = if cx.has_input(1) { cx.value(1)?.clone() } else { Value::UNSET };
+                courier.send(*to, channel.id, value).map_err(|why| {
+                    let to = to.map_or("the client".into(), |host| format!("the worker `{host}`"));
+                    OpError::new(format!("cannot send `{}` to {to}: {why}", channel.blob.as_deref().unwrap_or("")))
+                })
+            }
+            Crossing::Receive(channel) => {
+                let count = cx.output_count();
+                match courier.receive(channel.id)? {
+                    Started::Done(values) => {
+                        (0..count).zip(values).for_each(|(output, value)| cx.set_output(output, value));
+                    }
+                    Started::Later(later) if count == 1 => cx.finish_later(later),
+                    Started::Later(token) => cx.finish_later(async { token.await.map(|_| Vec::new()) }),
+                }
+                Ok(())
+            }
+        }
+    }
+}
