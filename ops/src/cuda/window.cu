@@ -4,7 +4,13 @@
 #define LOWEST (-3.402823466e38f)
 
 struct Span {
-    i64 input, output, kernel, stride, dilation, origin;
+    i64 input, output, kernel, stride, dilation, origin, end;
+
+    // How many taps of an output's window lie before the end of the padding.
+    __device__ float padded_taps(i64 at) const {
+        i64 start = origin + at * stride;
+        return (float)(start + (kernel - 1) * dilation < end ? kernel : (end - start + dilation - 1) / dilation);
+    }
 };
 
 // Images of `channels` channels under a window, and their results of `new_channels`.
@@ -62,8 +68,8 @@ template <class Visit> __device__ __forceinline__ void under_window(const Window
     }
 }
 
-// Gives the largest value or the mean. A `cells` of 0 stands for the number of pixels under the window.
-extern "C" __global__ void pool(float* y, const float* x, Windows w, int largest, float cells, i64 count) {
+// Gives the largest value or the mean.
+extern "C" __global__ void pool(float* y, const float* x, Windows w, int largest, int count_padding, i64 count) {
     FOR_EACH(i, count) {
         Place at(w, i, w.channels);
         float result = largest ? LOWEST : 0;
@@ -73,7 +79,8 @@ extern "C" __global__ void pool(float* y, const float* x, Windows w, int largest
             result = largest ? fmaxf(result, value) : result + value;
             seen++;
         });
-        y[i] = largest ? result : result / (cells > 0 ? cells : (float)seen);
+        float cells = count_padding ? w.z.padded_taps(at.z) * w.y.padded_taps(at.y) * w.x.padded_taps(at.x) : (float)seen;
+        y[i] = largest ? result : result / cells;
     }
 }
 

@@ -30,9 +30,10 @@ pub(crate) struct Windows {
 
 impl Windows {
     /// The kernels' `Windows`.
-    fn arg(&self) -> [i64; 22] {
-        let spans = self.spans.iter().flat_map(|&Span { axis, input, output, origin }| {
-            [input as i64, output as i64, axis.kernel as i64, axis.stride as i64, axis.dilation as i64, origin as i64]
+    fn arg(&self) -> [i64; 25] {
+        let spans = self.spans.iter().flat_map(|&Span { axis, input, output, origin, end }| {
+            let sizes = [input, output, axis.kernel, axis.stride, axis.dilation].map(|size| size as i64);
+            sizes.into_iter().chain([origin as i64, end as i64])
         });
         let rest = [self.channels, self.new_channels, self.groups, self.channels_last.into()];
         let mut fields = spans.chain(rest.map(|field| field as i64));
@@ -119,16 +120,14 @@ impl Windows {
 
 pub(crate) fn pool(cx: &mut GpuContext<'_>, windows: Windows, reduction: Reduction<'_>) -> OpResult {
     let ((y, x, count), largest) = (cx.first_pair()?, i32::from(matches!(reduction, Reduction::Max)));
-    let is_whole = |span: &Span| span.output == 1 && span.origin == 0 && span.axis.kernel == span.input;
+    let is_whole =
+        |span: &Span| span.output == 1 && span.origin == 0 && span.axis.kernel == span.input && span.axis.dilation == 1;
     if !windows.channels_last && windows.spans.iter().all(is_whole) {
         let pixels = windows.volume(|span| span.input);
         return launch!(cx, Grid::rows(count, pixels), pool_planes(y, x, largest, count, pixels));
     }
-    let cells: f32 = match reduction {
-        Reduction::Mean { count_padding: true } => windows.spans.iter().map(|span| span.axis.kernel as f32).product(),
-        _ => 0.0,
-    };
-    launch!(cx, Grid::elements(count), pool(y, x, windows.arg(), largest, cells, count))
+    let count_padding = i32::from(matches!(reduction, Reduction::Mean { count_padding: true }));
+    launch!(cx, Grid::elements(count), pool(y, x, windows.arg(), largest, count_padding, count))
 }
 
 pub(crate) fn convolve(cx: &mut GpuContext<'_>, windows: Windows) -> OpResult {

@@ -3,6 +3,7 @@
 use ringmail_devices::Tensor;
 use smallvec::SmallVec;
 
+use super::deconv;
 use super::gemm::{self, Finish, Line, Panels, Rows};
 use super::image::{Image, transpose};
 use super::slide::{Reduction, slide};
@@ -18,6 +19,8 @@ pub(crate) struct Filter<'a> {
     /// Indexed by output, input and tap; or, with channels last, by output, tap and input.
     pub data: &'a [f32],
     pub channels_last: bool,
+    /// Whether the convolution is transposed. Inputs and outputs then change places in `data`.
+    pub transposed: bool,
     pub groups: usize,
     /// The input channels of one group.
     pub inputs: usize,
@@ -55,12 +58,16 @@ pub(crate) enum PackedFilter {
     /// Indexed by tap and channel.
     Depthwise(Tensor),
     Winograd(Winograd),
+    Transposed(Panels),
 }
 
 impl PackedFilter {
-    /// Winograd's method takes longer to pack for, so it is only chosen for weights that are `reused`.
-    pub fn new(team: Team<'_>, filter: Filter<'_>, window: &Window, reused: bool) -> OpResult<PackedFilter> {
+    /// Winograd's method takes longer to pack for, so it is only chosen for weights that will be `reused_for` a window.
+    pub fn new(team: Team<'_>, filter: Filter<'_>, reused_for: Option<&Window>) -> OpResult<PackedFilter> {
         let Filter { groups, inputs, outputs, taps, .. } = filter;
+        if filter.transposed {
+            return Ok(PackedFilter::Transposed(deconv::pack(team, filter)?));
+        }
         if inputs == 1 && outputs == 1 {
             let mut weights = team.floats(&[taps, groups])?;
             for (at, weight) in weights.as_mut_slice::<f32>()?.iter_mut().enumerate() {
@@ -69,7 +76,7 @@ impl PackedFilter {
             }
             return Ok(PackedFilter::Depthwise(weights));
         }
-        if reused && let Some(tiling) = Tiling::choose(window, inputs, outputs) {
+        if let Some(tiling) = reused_for.and_then(|window| Tiling::choose(window, inputs, outputs)) {
             return Ok(PackedFilter::Winograd(Winograd::new(team, filter, tiling)?));
         }
         let mut panels = Panels::blank(team, groups, taps * inputs, outputs)?;
@@ -91,6 +98,7 @@ impl PackedFilter {
         let mut spare = None;
         match self {
             PackedFilter::Direct(panels) => direct(team, image, spans, panels, finish, out),
+            PackedFilter::Transposed(panels) => deconv::convolve(team, image, spans, panels, finish, out),
             PackedFilter::Depthwise(weights) => {
                 let (input, weights) = (image.interleaved(team, &mut spare)?, Reduction::Weighted(weights.as_slice()?));
                 slide(team, input, image.channels, spans, weights, finish, out);

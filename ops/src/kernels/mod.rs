@@ -5,7 +5,7 @@
 
 pub(crate) mod attention;
 pub(crate) mod conv;
-pub(crate) mod deconv;
+mod deconv;
 mod dot;
 pub(crate) mod gate;
 pub(crate) mod gemm;

@@ -47,7 +47,20 @@ pub(crate) fn channel_moments(team: Team<'_>, image: Image<'_>, out: &mut [f32])
     });
 }
 
-/// `x * scale^-beta`, where `scale = bias + alpha * mean(x^2)` over an odd `size` of neighbouring channels.
+/// Replaces the mean and variance of each channel by those of its group of `width` channels.
+pub(crate) fn merge_moments(moments: &mut [[f32; 2]], width: usize) {
+    for group in moments.chunks_mut(width.max(1)) {
+        let average = |of: &dyn Fn([f64; 2]) -> f64| {
+            group.iter().map(|moments| of(moments.map(f64::from))).sum::<f64>() / width as f64
+        };
+        let mean = average(&|[mean, _]| mean);
+        let variance = average(&|[own_mean, variance]| variance + (own_mean - mean).powi(2));
+        group.fill([mean as f32, variance as f32]);
+    }
+}
+
+/// `x * scale^-beta`, where `scale = bias + alpha * mean(x^2)` over `size` neighbouring channels. If that is even, the
+/// odd one comes after.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct LocalResponse {
     pub size: usize,
@@ -70,8 +83,8 @@ impl LocalResponse {
     fn each_block(&self, team: Team<'_>, input: &[f32], channels: usize, divide: bool, out: &mut [f32]) {
         /// All squares of a block are stored before any is loaded, or unaligned loads would wait for the stores.
         const PIXELS: usize = 8;
-        let (level, half) = (team.level, (self.size / 2).min(channels));
-        let stride = channels + 2 * half + MAX_LANES;
+        let (level, [before, after]) = (team.level, [self.size - 1, self.size].map(|size| (size / 2).min(channels)));
+        let stride = before + channels + after + MAX_LANES;
         team.share_rows(out, channels, 3 * channels, &|first, out| {
             with_scratch(PIXELS * stride, |squares| {
                 squares.fill(0.0);
@@ -79,10 +92,10 @@ impl LocalResponse {
                 for (input, out) in input.chunks(PIXELS * channels).zip(out.chunks_mut(PIXELS * channels)) {
                     dispatch!(level, V => {
                         for (pixel, squares) in input.chunks(channels).zip(squares.chunks_mut(stride)) {
-                            squares[half..].iter_mut().zip(pixel).for_each(|(square, value)| *square = value * value);
+                            squares[before..].iter_mut().zip(pixel).for_each(|(square, value)| *square = value * value);
                         }
                         for (out, squares) in out.chunks_mut(channels).zip(squares.chunks(stride)) {
-                            self.sum_windows::<V>(squares, 2 * half + 1, out);
+                            self.sum_windows::<V>(squares, before + 1 + after, out);
                         }
                         if divide {
                             self.divide::<V>(input, out);

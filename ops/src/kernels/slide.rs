@@ -14,6 +14,7 @@ use crate::simd::{Vector, dispatch};
 #[derive(Clone, Copy)]
 pub(crate) enum Reduction<'a> {
     Max,
+    Sum,
     Mean {
         count_padding: bool,
     },
@@ -91,15 +92,22 @@ impl Slide<'_> {
                 start = start.wrapping_mul(span.input).wrapping_add_signed(span.start(at));
             }
             let window = self.input.as_ptr().wrapping_add(start.wrapping_mul(self.channels));
+            let cells = match self.reduction {
+                Reduction::Mean { count_padding: true } => {
+                    self.spans.iter().zip(cursor.at).map(|(span, at)| span.padded_taps(at) as f32).product()
+                }
+                Reduction::Mean { .. } => taps.len() as f32,
+                _ => 1.0,
+            };
             let mut channel = 0;
             // SAFETY: the taps lie within the input, the channels exist, and the pixel is this piece's own.
             unsafe {
                 while channel + 4 * V::LANES <= self.channels {
-                    self.reduce::<V, 4>(window, &taps, pixel, channel, V::LANES);
+                    self.reduce::<V, 4>(window, &taps, cells, pixel, channel, V::LANES);
                     channel += 4 * V::LANES;
                 }
                 while channel < self.channels {
-                    self.reduce::<V, 1>(window, &taps, pixel, channel, self.channels - channel);
+                    self.reduce::<V, 1>(window, &taps, cells, pixel, channel, self.channels - channel);
                     channel += V::LANES;
                 }
             }
@@ -113,6 +121,7 @@ impl Slide<'_> {
         &self,
         window: *const f32,
         taps: &[Tap],
+        cells: f32,
         pixel: usize,
         channel: usize,
         count: usize,
@@ -133,17 +142,15 @@ impl Slide<'_> {
                         }
                     }
                 }
-                Reduction::Mean { count_padding } => {
+                Reduction::Sum | Reduction::Mean { .. } => {
                     for &(offset, _) in taps {
                         for (vector, result) in results.iter_mut().enumerate() {
                             *result =
                                 *result + V::load_up_to(window.wrapping_add(offset).add(vector * V::LANES), count);
                         }
                     }
-                    let all = self.spans.iter().map(|span| span.axis.kernel as f32);
-                    let cells = V::splat(if count_padding { all.product() } else { taps.len() as f32 });
                     for result in &mut results {
-                        *result = *result / cells;
+                        *result = *result / V::splat(cells);
                     }
                 }
                 Reduction::Weighted(weights) => {

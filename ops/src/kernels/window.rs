@@ -35,6 +35,10 @@ pub(crate) enum Rounding {
     Same,
     /// Caffe's pooling: the last window may overhang, and both sides have the padding of the first.
     Up,
+    /// The last window may overhang the padding, if it starts before that.
+    Ceil,
+    /// As `Same`, but the padding is never negative, and its odd cell may come first.
+    Centred { odd_first: bool },
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -51,6 +55,8 @@ pub(crate) struct Span {
     pub output: usize,
     /// Where the first window starts. Padding makes it negative.
     pub origin: isize,
+    /// Where the padding ends. A mean that counts padding stops here.
+    pub end: isize,
 }
 
 pub(crate) type Spans = [Span; AXES];
@@ -69,25 +75,42 @@ impl Window {
                     let last = ceil(input + 2 * before - reach);
                     (last + i128::from(before == 0 || last * stride < input + before), before)
                 }
+                Rounding::Ceil => {
+                    let last = ceil(input + before + after - reach);
+                    (last + i128::from(last * stride < input + before), before)
+                }
+                Rounding::Centred { odd_first } => {
+                    (ceil(input), first_half((ceil(input) - 1) * stride + reach - input, odd_first))
+                }
             }
         })
     }
 
     /// The window of a transposed convolution, whose outputs are `extra` longer, unless padding leaves none.
-    pub fn place_transposed(&self, size: &[usize], extra: &[usize]) -> Option<Spans> {
-        let mut extra = extra.iter();
+    /// If the size of the output is `wanted`, the padding follows from that.
+    pub fn place_transposed(&self, size: &[usize], extra: &[usize], wanted: &[usize]) -> Option<Spans> {
+        let (mut extra, mut wanted) = (extra.iter(), wanted.iter());
         self.spans(size, |axis, input| {
             let grown = (input - 1) * axis.stride as i128 + (axis.reach() + extra.next().unwrap_or(&0)) as i128;
-            (grown - (axis.before + axis.after) as i128, axis.before as i128)
+            let output = match (wanted.next(), self.rounding) {
+                (Some(&output), _) => output as i128,
+                (None, Rounding::Centred { .. }) => input * axis.stride as i128,
+                _ => return (grown - (axis.before + axis.after) as i128, axis.before as i128),
+            };
+            (output, first_half(grown - output, self.rounding != Rounding::Centred { odd_first: false }))
         })
     }
 
     fn spans(&self, size: &[usize], mut output_and_pad: impl FnMut(&Axis, i128) -> (i128, i128)) -> Option<Spans> {
-        let mut spans = [Span { axis: Axis::POINT, input: 1, output: 1, origin: 0 }; AXES];
+        let mut spans = [Span { axis: Axis::POINT, input: 1, output: 1, origin: 0, end: 1 }; AXES];
         for ((span, &axis), &input) in spans[AXES - self.axes.len()..].iter_mut().zip(&self.axes).zip(size) {
             let (output, pad) = output_and_pad(&axis, input as i128);
             let output = isize::try_from(output).ok().filter(|&output| output > 0)? as usize;
-            *span = Span { axis, input, output, origin: -pad as isize };
+            let end = match self.rounding {
+                Rounding::Ceil => (input as isize).saturating_add_unsigned(axis.after),
+                _ => isize::MAX,
+            };
+            *span = Span { axis, input, output, origin: isize::try_from(-pad).ok()?, end };
         }
         Some(spans)
     }
@@ -95,6 +118,11 @@ impl Window {
     pub fn kernel(&self) -> SmallVec<[usize; AXES]> {
         self.axes.iter().map(|axis| axis.kernel).collect()
     }
+}
+
+/// The part of some padding that goes in front.
+fn first_half(padding: i128, odd_first: bool) -> i128 {
+    (padding.max(0) + i128::from(odd_first)) / 2
 }
 
 impl Span {
@@ -115,14 +143,42 @@ impl Span {
         taps_before(0)..taps_before(self.input as isize).min(self.axis.kernel)
     }
 
+    /// How many taps of an output's window lie within the input or its padding.
+    #[inline]
+    pub fn padded_taps(&self, output: usize) -> usize {
+        let room = self.end.saturating_sub(self.start(output)).max(0) as usize;
+        if room >= self.axis.reach() { self.axis.kernel } else { room.div_ceil(self.axis.dilation) }
+    }
+
+    /// Where a tap of an output's window lies, unless that is outside the input.
+    #[inline]
+    pub fn place(&self, output: usize, tap: usize) -> Option<usize> {
+        Some((tap * self.axis.dilation).wrapping_add_signed(self.start(output))).filter(|&place| place < self.input)
+    }
+
     /// The length of input and padding that the windows cover.
     pub fn extent(&self) -> usize {
         (self.output - 1) * self.axis.stride + self.axis.reach()
     }
 }
 
+/// Calls `visit` with the number of each tap of an output's window that lies within the input, and its place there.
+#[inline]
+pub(crate) fn under_window(spans: &Spans, output: [usize; AXES], mut visit: impl FnMut(usize, [usize; AXES])) {
+    let [deep, down, across] = [0, 1, 2].map(|axis| {
+        let (span, output) = (&spans[axis], output[axis]);
+        span.taps(output).filter_map(move |tap| Some((tap, span.place(output, tap)?)))
+    });
+    for (z_tap, z) in deep {
+        for (y_tap, y) in down.clone() {
+            let first = (z_tap * spans[1].axis.kernel + y_tap).wrapping_mul(spans[2].axis.kernel);
+            across.clone().for_each(|(x_tap, x)| visit(first.wrapping_add(x_tap), [z, y, x]));
+        }
+    }
+}
+
 /// Counts through the outputs of a batch in row-major order.
-pub(super) struct Cursor {
+pub(crate) struct Cursor {
     pub image: usize,
     pub at: [usize; AXES],
     size: [usize; AXES],

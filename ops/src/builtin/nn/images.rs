@@ -37,7 +37,7 @@ impl Order {
     }
 }
 
-/// The form of a float tensor that has a batch and channels.
+/// The form of a tensor that has a batch and channels.
 #[derive(Clone, Debug)]
 pub(super) struct Images {
     pub shape: Shape,
@@ -59,9 +59,9 @@ impl Images {
         Ok(Images::of(tensor, order))
     }
 
-    /// Input 0, with a dimension for each of the window's.
-    pub fn under_window(inputs: &Inputs<'_>, order: Order, window: &Window) -> OpResult<Images> {
-        let (tensor, rank) = (inputs.input_of(0, DType::F32)?, window.axes.len() + 2);
+    /// This tensor, which is input 0, with a dimension for each of the window's.
+    pub fn under_window(tensor: &Tensor, order: Order, window: &Window) -> OpResult<Images> {
+        let rank = window.axes.len() + 2;
         if tensor.shape().len() != rank {
             let kernel = window.kernel();
             return Err(bad_shape(0, tensor.shape(), format_args!("{rank} dimensions for a kernel of {kernel:?}")));

@@ -3,10 +3,15 @@
 //! Each op here is correct by itself. [`fused`] has the ops that rewrites put in their place.
 
 mod activation;
+mod argmax_pool;
 mod attention;
 mod conv;
+mod conv;
+pub mod fused;
 pub mod fused;
 mod images;
+mod images;
+mod integer_conv;
 mod integer_product;
 mod norm;
 mod pool;
@@ -28,6 +33,9 @@ pub(super) fn register(registry: &mut Registry) {
     attention::register(registry);
     conv::register(registry);
     integer_product::register(registry);
+    argmax_pool::register(registry);
+    conv::register(registry);
+    integer_conv::register(registry);
     norm::register(registry);
     pool::register(registry);
     product::register(registry);

@@ -1,11 +1,11 @@
-//! `SpatialBN`, `InstanceNorm` and `LRN`.
+//! `SpatialBN`, `InstanceNorm`, `GroupNormalization` and local response normalisation.
 
 use ringmail_devices::{DType, Layout, Shape};
 
 use super::images::{Images, Order};
 use super::{map_first, produce};
-use crate::builtin::general::checks::bad_arg;
-use crate::kernels::norm::{LocalResponse, channel_moments};
+use crate::builtin::general::checks::{bad_arg, bad_shape};
+use crate::kernels::norm::{LocalResponse, channel_moments, merge_moments};
 use crate::kernels::pointwise::{Affine, Clamp, Pass, apply_affine};
 use crate::kernels::team::Team;
 use crate::{
@@ -14,12 +14,12 @@ use crate::{
 
 pub(super) fn register(registry: &mut Registry) {
     let with_args =
-        |schema: Schema| schema.arg("epsilon", ArgKind::Float).arg("order", ArgKind::Text).in_place(0, 0).on_gpu();
+        |schema: Schema| schema.arg("epsilon", ArgKind::Float).arg("order", ArgKind::Text).in_place(0, 0).pure();
 
     // The schema admits the training form, so that it is refused in plain words.
     let batch =
         Schema::new(5..=7, 1..=5).summary("Normalises each channel by a stored mean and variance; test mode only.");
-    let batch = with_args(batch).required_arg("is_test", ArgKind::Int).in_place(3, 1).in_place(4, 2);
+    let batch = with_args(batch).on_gpu().required_arg("is_test", ArgKind::Int).in_place(3, 1).in_place(4, 2);
     registry.add("SpatialBN", batch.in_place(5, 3).in_place(6, 4), |spec| {
         if spec.args.flag("is_test")? != Some(true) {
             return Err(bad_arg("is_test", 0, "1: batch normalisation cannot be trained"));
@@ -35,23 +35,28 @@ pub(super) fn register(registry: &mut Registry) {
 
     let instance =
         Schema::new(3..=3, 1..=3).summary("Normalises each channel of each image by its own mean and variance.");
-    registry.add("InstanceNorm", with_args(instance), |spec| {
-        Ok(InstanceNorm { epsilon: epsilon(spec.args)?, order: Order::from_args(spec.args)? })
+    registry.add("InstanceNorm", with_args(instance).on_gpu(), |spec| {
+        Ok(InstanceNorm { epsilon: epsilon(spec.args)?, order: Order::from_args(spec.args)?, groups: None })
     });
 
-    let lrn =
-        Schema::new(1..=1, 1..=2).summary("Divides each element by a power of the squares in neighbouring channels.");
-    let lrn = ["alpha", "beta", "bias"].into_iter().fold(lrn, |schema, name| schema.arg(name, ArgKind::Float));
-    registry.add("LRN", lrn.required_arg("size", ArgKind::Int).arg("order", ArgKind::Text).on_gpu(), |spec| {
-        let size = match spec.args.int("size")?.unwrap_or(0) {
-            size if size % 2 == 1 => size as usize,
-            other => return Err(bad_arg("size", other, "a positive odd number")),
+    let group = Schema::new(3..=3, 1..=1).summary("Normalises each group of an image's channels by its own moments.");
+    registry.add("GroupNormalization", with_args(group).required_arg("num_groups", ArgKind::Int), |spec| {
+        let groups = match spec.args.int("num_groups")?.unwrap_or(0) {
+            groups @ 1.. => Some(groups as usize),
+            other => return Err(bad_arg("num_groups", other, "1 or more")),
         };
-        let float = |name, default| spec.args.float(name).map(|value| value.unwrap_or(default));
-        let response =
-            LocalResponse { size, alpha: float("alpha", 0.0)?, beta: float("beta", 0.0)?, bias: float("bias", 1.0)? };
-        Ok(Lrn { response, order: Order::from_args(spec.args)? })
+        Ok(InstanceNorm { epsilon: epsilon(spec.args)?, order: Order::from_args(spec.args)?, groups })
     });
+
+    let response = |summary| {
+        let schema = Schema::new(1..=1, 1..=2).summary(summary).pure().required_arg("size", ArgKind::Int);
+        let names = ["alpha", "beta", "bias"].into_iter();
+        names.fold(schema, |schema, name| schema.arg(name, ArgKind::Float)).arg("order", ArgKind::Text)
+    };
+    let odd = response("Divides each element by a power of the squares in neighbouring channels.");
+    registry.add("LRN", odd.on_gpu(), |spec| Lrn::new(spec.args, 1, "a positive odd number"));
+    let even = response("As `LRN`, over an even number of channels, of which one more lies after than before.");
+    registry.add("EvenLRN", even, |spec| Lrn::new(spec.args, 0, "a positive even number"));
 }
 
 fn epsilon(args: &Args) -> OpResult<f32> {
@@ -61,9 +66,14 @@ fn epsilon(args: &Args) -> OpResult<f32> {
     }
 }
 
-/// Input 0, once the inputs after it are known to hold a value for each of its channels.
+/// Input 0, once the inputs after it are known to hold a value for each of its channels. A list has one.
 fn with_channel_inputs(inputs: &Inputs<'_>, order: Order) -> OpResult<Images> {
-    let images = Images::first_input(inputs, order)?;
+    let images = match *inputs.input_of(0, DType::F32)?.shape() {
+        [len] if inputs.input(1)?.len() == 1 => {
+            Images { shape: Shape::from_slice(&[len, 1]), order, layout: Layout::Standard }
+        }
+        _ => Images::first_input(inputs, order)?,
+    };
     for index in 1..inputs.input_count() {
         inputs.input_sized(index, DType::F32, images.channels())?;
     }
@@ -111,7 +121,7 @@ impl Op for BatchNorm {
     }
 
     fn launch(&self, cx: &mut GpuContext<'_>) -> OpResult {
-        cuda::pointwise::batch_norm(cx, Images::first_input(cx, self.order)?.channel_runs(), self.epsilon)
+        cuda::pointwise::batch_norm(cx, with_channel_inputs(cx, self.order)?.channel_runs(), self.epsilon)
     }
 }
 
@@ -119,15 +129,35 @@ impl Op for BatchNorm {
 pub(super) struct InstanceNorm {
     epsilon: f32,
     pub order: Order,
+    /// How many groups of channels share their moments, unless each channel has its own.
+    groups: Option<usize>,
+}
+
+impl InstanceNorm {
+    /// Input 0, once the scale and the bias are known to hold a value for each channel or group.
+    fn images(&self, inputs: &Inputs<'_>) -> OpResult<Images> {
+        let Some(groups) = self.groups else { return with_channel_inputs(inputs, self.order) };
+        let images = Images::first_input(inputs, self.order)?;
+        if images.channels() % groups != 0 {
+            return Err(bad_shape(0, &images.shape, format_args!("channels that {groups} groups divide")));
+        }
+        let len = if inputs.input(1)?.len() == groups { groups } else { images.channels() };
+        (1..3).try_for_each(|index| inputs.input_sized(index, DType::F32, len).map(drop))?;
+        Ok(images)
+    }
 }
 
 impl Op for InstanceNorm {
     fn run(&self, cx: &mut OpContext<'_>) -> OpResult {
-        let images = with_channel_inputs(cx, self.order)?;
+        let images = self.images(cx)?;
         let shape = Shape::from_slice(&[images.batch(), images.channels()]);
         let mut moments = cx.alloc(DType::F32, &[shape[0], shape[1], 2])?;
         channel_moments(Team::of(cx), images.view(cx.slice(0)?), moments.as_mut_slice()?);
-        let moments = moments.as_slice::<f32>()?.as_chunks::<2>().0;
+        let moments = moments.as_mut_slice::<f32>()?.as_chunks_mut::<2>().0;
+        if let Some(groups) = self.groups {
+            merge_moments(moments, images.channels() / groups);
+        }
+        let moments = &*moments;
         for index in 1..cx.output_count() {
             produce(cx, index, &shape, |_, _, out| {
                 for (out, &[mean, variance]) in out.iter_mut().zip(moments) {
@@ -138,8 +168,12 @@ impl Op for InstanceNorm {
         }
         map_first(cx, |cx, Pass { from, to }| {
             let len = to.len() / images.batch();
+            let by_channel = |values: &[f32]| -> Vec<f32> {
+                values.iter().flat_map(|&value| std::iter::repeat_n(value, images.channels() / values.len())).collect()
+            };
+            let (scale, bias) = (by_channel(cx.slice(1)?), by_channel(cx.slice(2)?));
             for (number, (to, moments)) in to.chunks_mut(len).zip(moments.chunks(images.channels())).enumerate() {
-                let step = normaliser(cx.slice(1)?, cx.slice(2)?, self.epsilon, moments.iter().copied());
+                let step = normaliser(&scale, &bias, self.epsilon, moments.iter().copied());
                 let pass = Pass { from: from.map(|from| &from[number * len..][..len]), to };
                 apply_affine(Team::of(cx), &[step], Clamp::NONE, images.channel_run(), pass);
             }
@@ -148,7 +182,7 @@ impl Op for InstanceNorm {
     }
 
     fn infer(&self, cx: &mut ShapeContext<'_>) -> OpResult {
-        let images = with_channel_inputs(cx, self.order)?;
+        let images = self.images(cx)?;
         for index in 1..cx.output_count() {
             cx.set_output(index, DType::F32, [images.batch(), images.channels()]);
         }
@@ -156,7 +190,7 @@ impl Op for InstanceNorm {
     }
 
     fn launch(&self, cx: &mut GpuContext<'_>) -> OpResult {
-        cuda::pointwise::instance_norm(cx, Images::first_input(cx, self.order)?.channel_runs(), self.epsilon)
+        cuda::pointwise::instance_norm(cx, with_channel_inputs(cx, self.order)?.channel_runs(), self.epsilon)
     }
 }
 
@@ -164,6 +198,19 @@ impl Op for InstanceNorm {
 pub(super) struct Lrn {
     response: LocalResponse,
     pub order: Order,
+}
+
+impl Lrn {
+    fn new(args: &Args, parity: i64, expected: &str) -> OpResult<Lrn> {
+        let size = match args.int("size")?.unwrap_or(0) {
+            size @ 1.. if size % 2 == parity => size as usize,
+            other => return Err(bad_arg("size", other, expected)),
+        };
+        let float = |name, default| args.float(name).map(|value| value.unwrap_or(default));
+        let response =
+            LocalResponse { size, alpha: float("alpha", 0.0)?, beta: float("beta", 0.0)?, bias: float("bias", 1.0)? };
+        Ok(Lrn { response, order: Order::from_args(args)? })
+    }
 }
 
 impl Op for Lrn {

@@ -1,68 +1,76 @@
-//! `MaxPool` and `AveragePool`.
+//! `MaxPool`, `AveragePool` and `LpPool`.
 
 use ringmail_devices::DType;
 
 use super::conv::Geometry;
 use super::images::{Images, Order};
-use super::window_args;
-use crate::builtin::general::checks::bad_shape;
+use super::{argmax_pool, window_args};
+use crate::builtin::general::checks::{bad_arg, bad_shape};
 use crate::kernels::gemm::Finish;
 use crate::kernels::slide::{Reduction, slide};
+use crate::kernels::team::Team;
 use crate::kernels::window::{AXES, Axis, Rounding, Window};
 use crate::{
     ArgKind, Args, GpuContext, Inputs, Op, OpContext, OpError, OpResult, Registry, Schema, ShapeContext, cuda,
 };
 
 pub(super) fn register(registry: &mut Registry) {
-    let schema = |summary| {
-        window_args::declare(Schema::new(1..=1, 1..=1).summary(summary).on_gpu()).arg("global_pooling", ArgKind::Int)
-    };
-    let max = schema("Gives the largest value under each window.");
+    let schema = |summary| declare(Schema::new(1..=1, 1..=1).summary(summary));
+    let max = schema("Gives the largest value under each window.").on_gpu();
     registry.add("MaxPool", max, |spec| Pool::new(spec.args, Reduction::Max));
 
-    let average = schema("Gives the mean under each window.").arg("count_include_pad", ArgKind::Int);
+    let average = schema("Gives the mean under each window.").on_gpu().arg("count_include_pad", ArgKind::Int);
     registry.add("AveragePool", average, |spec| {
         Pool::new(spec.args, Reduction::Mean { count_padding: spec.args.flag("count_include_pad")? == Some(true) })
     });
+
+    let norm = schema("Gives the `p`-norm of the values under each window.").arg("p", ArgKind::Float);
+    registry.add("LpPool", norm, |spec| match spec.args.float("p")?.unwrap_or(2.0) {
+        power if power > 0.0 => Ok(Pool { power: Some(power), ..Pool::new(spec.args, Reduction::Sum)? }),
+        other => Err(bad_arg("p", other, "a number above 0")),
+    });
+}
+
+/// Declares what all pools take.
+pub(super) fn declare(schema: Schema) -> Schema {
+    window_args::declare(schema.pure()).arg("global_pooling", ArgKind::Int).arg("ceil_mode", ArgKind::Int)
 }
 
 pub(super) struct Pool {
     /// `None` for a window as large as the image.
     window: Option<Window>,
     reduction: Reduction<'static>,
+    /// Magnitudes are raised to this before they are reduced, and to its inverse afterwards.
+    power: Option<f32>,
     pub order: Order,
 }
 
 impl Pool {
-    fn new(args: &Args, reduction: Reduction<'static>) -> OpResult<Pool> {
+    pub fn new(args: &Args, reduction: Reduction<'static>) -> OpResult<Pool> {
         let order = Order::from_args(args)?;
         if args.flag("global_pooling")? == Some(true) {
             window_args::check_global(args)?;
-            return Ok(Pool { window: None, reduction, order });
+            return Ok(Pool { window: None, reduction, power: None, order });
         }
         let window = window_args::read(args)?;
-        for &Axis { kernel, dilation, before, after, .. } in &window.axes {
-            if dilation != 1 {
-                return Err(OpError::new(format!("has a dilation of {dilation}, expected 1")));
-            }
-            if before.max(after) >= kernel {
-                return Err(OpError::new(format!(
-                    "has a pad of {}, expected less than its kernel of {kernel}",
-                    before.max(after)
-                )));
+        for axis in &window.axes {
+            let (pad, reach) = (axis.before.max(axis.after), axis.reach());
+            if pad >= reach {
+                return Err(OpError::new(format!("has a pad of {pad}, expected less than its kernel of {reach}")));
             }
         }
-        Ok(Pool { window: Some(window), reduction, order })
+        Ok(Pool { window: Some(window), reduction, power: None, order })
     }
 
-    fn geometry(&self, inputs: &Inputs<'_>) -> OpResult<Geometry> {
+    /// Input 0 must be of this type.
+    pub fn geometry(&self, inputs: &Inputs<'_>, dtype: DType) -> OpResult<Geometry> {
         let (input, spans);
         if let Some(window) = &self.window {
-            input = Images::under_window(inputs, self.order, window)?;
+            input = Images::under_window(inputs.input_of(0, dtype)?, self.order, window)?;
             spans = input.place(window)?;
         } else {
-            input = Images::first_input(inputs, self.order)?;
-            if !(1..=AXES).contains(&input.size().len()) || input.size().contains(&0) {
+            input = Images::of(inputs.input_of(0, dtype)?, self.order);
+            if !(3..=AXES + 2).contains(&input.shape.len()) || input.size().contains(&0) {
                 return Err(bad_shape(0, &input.shape, "images of 1 to 3 dimensions, with at least one pixel"));
             }
             let axes = input.size().iter().map(|&kernel| Axis { kernel, ..Axis::POINT }).collect();
@@ -72,23 +80,45 @@ impl Pool {
     }
 }
 
+/// Raises the magnitude of each value to a power.
+fn raise(team: Team<'_>, values: &mut [f32], power: f32) {
+    team.share_rows(values, 1, 4, &|_, values| match power {
+        2.0 => values.iter_mut().for_each(|value| *value *= *value),
+        0.5 => values.iter_mut().for_each(|value| *value = value.abs().sqrt()),
+        _ => values.iter_mut().for_each(|value| *value = value.abs().powf(power)),
+    });
+}
+
 impl Op for Pool {
     fn run(&self, cx: &mut OpContext<'_>) -> OpResult {
-        let Geometry { input, spans, output } = self.geometry(cx)?;
+        let is_bytes = matches!(cx.input(0)?.dtype(), DType::U8 | DType::I8);
+        if is_bytes && matches!(self.reduction, Reduction::Max) && self.order == Order::Nchw {
+            return argmax_pool::run(self, false, cx);
+        }
+        let Geometry { input, spans, output } = self.geometry(cx, DType::F32)?;
         output.produce(cx, 0, |cx, team, out| {
             let mut spare = None;
             let data = input.view(cx.slice(0)?).interleaved(team, &mut spare)?;
-            slide(team, data, input.channels(), &spans, self.reduction, Finish::default(), out);
+            let Some(power) = self.power else {
+                slide(team, data, input.channels(), &spans, self.reduction, Finish::default(), out);
+                return Ok(());
+            };
+            let mut powers = team.floats(&input.shape)?;
+            let powers = powers.as_mut_slice()?;
+            powers.copy_from_slice(data);
+            raise(team, powers, power);
+            slide(team, powers, input.channels(), &spans, self.reduction, Finish::default(), out);
+            raise(team, out, power.recip());
             Ok(())
         })
     }
 
     fn infer(&self, cx: &mut ShapeContext<'_>) -> OpResult {
-        cx.set_output(0, DType::F32, self.geometry(cx)?.output.shape);
+        cx.set_output(0, DType::F32, self.geometry(cx, DType::F32)?.output.shape);
         Ok(())
     }
 
     fn launch(&self, cx: &mut GpuContext<'_>) -> OpResult {
-        cuda::window::pool(cx, self.geometry(cx)?.on_gpu(1), self.reduction)
+        cuda::window::pool(cx, self.geometry(cx, DType::F32)?.on_gpu(1), self.reduction)
     }
 }

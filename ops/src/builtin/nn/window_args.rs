@@ -1,4 +1,4 @@
-//! Caffe2's three spellings of a window: `kernel`, `kernel_h` with `kernel_w`, and `kernels`.
+//! The arguments of a window. Each has three spellings: `kernel`, `kernel_h` with `kernel_w`, and `kernels`.
 
 use smallvec::{SmallVec, smallvec};
 
@@ -60,12 +60,16 @@ impl Spelled {
 
 pub(super) fn declare(schema: Schema) -> Schema {
     let schema = [KERNEL, STRIDE, DILATION, PAD].iter().fold(schema, |schema, spelled| spelled.declare(schema));
-    schema.arg("legacy_pad", ArgKind::Int).arg("order", ArgKind::Text)
+    schema.arg("legacy_pad", ArgKind::Int).arg("auto_pad", ArgKind::Text).arg("order", ArgKind::Text)
 }
 
 pub(super) fn read(args: &Args) -> OpResult<Window> {
     let missing = || OpError::new("has no kernel size, expected `kernel`, `kernel_h` with `kernel_w`, or `kernels`");
-    let kernel = KERNEL.given(args)?.ok_or_else(missing)?;
+    with_kernel(args, &KERNEL.given(args)?.ok_or_else(missing)?)
+}
+
+/// The window that the arguments other than the kernel's size describe.
+pub(super) fn with_kernel(args: &Args, kernel: &[usize]) -> OpResult<Window> {
     let count = kernel.len();
     if count > AXES {
         return Err(bad_arg("kernels", format_args!("{kernel:?}"), format_args!("at most {AXES} dimensions")));
@@ -75,7 +79,18 @@ pub(super) fn read(args: &Args) -> OpResult<Window> {
         rule @ (1 | 2) if PAD.given(args)?.is_some() => {
             return Err(OpError::new(format!("has pads beside `legacy_pad` {rule}, which sets them itself")));
         }
-        0 | 1 => Rounding::Down,
+        0 => match args.text("auto_pad")? {
+            Some(rule @ ("SAME_UPPER" | "SAME_LOWER" | "VALID")) if pad.iter().any(|&pad| pad > 0) => {
+                return Err(OpError::new(format!("has pads beside `auto_pad` {rule}, which sets them itself")));
+            }
+            Some(rule @ ("SAME_UPPER" | "SAME_LOWER")) => Rounding::Centred { odd_first: rule == "SAME_LOWER" },
+            None | Some("NOTSET" | "VALID") if args.flag("ceil_mode")? == Some(true) => Rounding::Ceil,
+            None | Some("NOTSET" | "VALID") => Rounding::Down,
+            Some(other) => {
+                return Err(bad_arg("auto_pad", format_args!("{other:?}"), "NOTSET, VALID, SAME_UPPER or SAME_LOWER"));
+            }
+        },
+        1 => Rounding::Down,
         2 => Rounding::Same,
         3 => Rounding::Up,
         other => return Err(bad_arg("legacy_pad", other, "0 to 3")),
@@ -88,6 +103,11 @@ pub(super) fn read(args: &Args) -> OpResult<Window> {
         after: pad[count + at],
     };
     Ok(Window { axes: (0..count).map(axis).collect(), rounding })
+}
+
+/// The number of dimensions that the strides are given for, or else two.
+pub(super) fn rank(args: &Args) -> usize {
+    STRIDE.given(args).ok().flatten().map_or(2, |strides| strides.len().min(AXES))
 }
 
 /// Checks that nothing but a kernel size, which is ignored, comes with `global_pooling`.

@@ -41,8 +41,8 @@ impl FusedConv {
 impl PackConv {
     fn pack(&self, cx: &OpContext<'_>) -> Option<Packed> {
         let FusedConv { conv, sequence } = &*self.fused;
-        let (filter, bias) = conv.parameters(cx, 0).ok().filter(|(filter, _)| !filter.data.is_empty())?;
-        let (channels, rank) = (filter.groups * filter.outputs, conv.window.axes.len() + 2);
+        let (window, filter, bias) = conv.parameters(cx, 0).ok().filter(|(_, filter, _)| !filter.data.is_empty())?;
+        let (channels, rank) = (filter.groups * filter.outputs, window.axes.len() + 2);
         let mut total = Affine::identity(channels);
         if let Some(bias) = bias {
             total.shift.copy_from_slice(bias);
@@ -60,7 +60,7 @@ impl PackConv {
             members += 1;
         }
         let filter = Filter { scale: Some(&total.scale), ..filter };
-        let filter = PackedFilter::new(Team::of(cx), filter, &conv.window, self.reused).ok()?;
+        let filter = PackedFilter::new(Team::of(cx), filter, self.reused.then_some(&window)).ok()?;
         Some(Packed { filter, bias: total.shift, members })
     }
 }
@@ -78,8 +78,8 @@ impl Op for FusedConv {
         let (Some(&Packed { members, .. }), Ok(geometry)) = (cx.value(last)?.get(), self.conv.geometry(cx)) else {
             return self.sequence.run_one_by_one(cx);
         };
+        self.conv.charge(cx, &geometry)?;
         let Geometry { input, spans, output } = geometry;
-        Conv::charge(cx, &output)?;
         let residual = self.sequence.residual_at(members).filter(|&index| {
             let tensor = cx.input_shaped(index, DType::F32, &output.shape);
             tensor.is_ok_and(|tensor| Images::of(tensor, order).is_interleaved())

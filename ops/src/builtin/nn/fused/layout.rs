@@ -13,7 +13,7 @@ use super::sequence::value_or_unset;
 use crate::builtin::general::checks::product;
 use crate::builtin::general::{Arithmetic, Binary, BroadcastMode, ClampBetween, Concat, Dropout, Scale, Sum, Unary};
 use crate::builtin::nn::activation::PRelu;
-use crate::builtin::nn::conv::ConvTranspose;
+use crate::builtin::nn::conv::Conv;
 use crate::builtin::nn::images::{Images, Order};
 use crate::builtin::nn::norm::{BatchNorm, InstanceNorm, Lrn};
 use crate::builtin::nn::pool::Pool;
@@ -48,7 +48,7 @@ impl LayoutAware {
             .or_else(|| downcast::<BatchNorm>(op).map(|op| op.order))
             .or_else(|| downcast::<InstanceNorm>(op).map(|op| op.order))
             .or_else(|| downcast::<Lrn>(op).map(|op| op.order))
-            .or_else(|| downcast::<ConvTranspose>(op).map(|op| op.conv.order));
+            .or_else(|| downcast::<Conv>(op).map(|op| op.order));
         if let Some(order) = order {
             return (order == Order::Nchw).then_some(LayoutAware {
                 starts: false,

@@ -38,7 +38,7 @@ pub enum Operand {
 /// What a member does to the result so far.
 #[derive(Clone, Debug)]
 pub(super) enum Role {
-    Conv(Conv),
+    Conv(Box<Conv>),
     Product(FullyConnected),
     Norm(BatchNorm),
     /// A `Mul` or `Add` whose other input is likely to hold one value for each channel.
@@ -91,7 +91,7 @@ pub(super) fn set_packed<T: Send + Sync + 'static>(
 impl Sequence {
     /// A sequence of one op, if others can be fused into it. Its first operand is the one that is carried.
     pub fn start(op: &Arc<dyn Op>, operands: &[Operand]) -> Option<Sequence> {
-        let role = (downcast::<Conv>(&**op).cloned().map(Role::Conv))
+        let role = (downcast::<Conv>(&**op).cloned().map(Box::new).map(Role::Conv))
             .or_else(|| downcast(&**op).copied().map(Role::Product))
             .or_else(|| downcast(&**op).copied().map(Role::Norm))?;
         let constant = operands[1..].iter().all(|&operand| operand == Operand::Constant);
@@ -127,7 +127,7 @@ impl Sequence {
     pub fn fuse(self) -> Option<Fused> {
         let constant = self.constant;
         match self.members[0].role.clone() {
-            Role::Conv(conv) => Some(FusedConv::create(conv, self, constant)),
+            Role::Conv(conv) => Some(FusedConv::create(*conv, self, constant)),
             _ if self.members.len() == 1 && !constant => None,
             Role::Product(product) => Some(FusedProduct::create(product, &self, constant)),
             Role::Norm(norm) => Some(FusedNorm::create(norm, self)),
