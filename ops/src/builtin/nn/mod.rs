@@ -6,10 +6,7 @@ mod activation;
 mod argmax_pool;
 mod attention;
 mod conv;
-mod conv;
 pub mod fused;
-pub mod fused;
-mod images;
 mod images;
 mod integer_conv;
 mod integer_product;
@@ -30,12 +27,11 @@ use crate::{OpContext, OpResult, Registry};
 
 pub(super) fn register(registry: &mut Registry) {
     activation::register(registry);
+    argmax_pool::register(registry);
     attention::register(registry);
     conv::register(registry);
-    integer_product::register(registry);
-    argmax_pool::register(registry);
-    conv::register(registry);
     integer_conv::register(registry);
+    integer_product::register(registry);
     norm::register(registry);
     pool::register(registry);
     product::register(registry);

@@ -8,7 +8,7 @@ pub(super) const RULES: &[Rule] = &[
     rule("ConvInteger", 10, convolution),
     rule("QLinearConv", 10, convolution),
     rule("ConvTranspose", 1, transposed_convolution),
-    rule("AveragePool", 1, |node| node.keep(&["count_include_pad"]).and_then(|()| pool(node))),
+    rule("AveragePool", 1, average_pool),
     rule("LpPool", 2, |node| power(node).and_then(|()| pool(node))),
     rule("MaxPool", 1, max_pool),
     rule("MaxUnpool", 9, |node| window(node).map(|()| "MaxUnpool")),
@@ -53,6 +53,16 @@ fn pool(node: &mut Node<'_>) -> Lowered {
     window(node)?;
     node.keep(&["ceil_mode"])?;
     Ok(node.op_type())
+}
+
+fn average_pool(node: &mut Node<'_>) -> Lowered {
+    let is_dilated = node.ints("dilations")?.is_some_and(|dilations| dilations.iter().any(|&dilation| dilation != 1));
+    // ONNX's own example of this counts the cells past the padding, and ONNX Runtime does not.
+    if is_dilated && node.flag("ceil_mode")? == Some(true) && node.flag("count_include_pad")? == Some(true) {
+        return Err(node.refuse("`dilations`, `ceil_mode` and `count_include_pad` together"));
+    }
+    node.keep(&["count_include_pad"])?;
+    pool(node)
 }
 
 fn max_pool(node: &mut Node<'_>) -> Lowered {
