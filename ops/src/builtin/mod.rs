@@ -2,6 +2,7 @@
 
 pub mod general;
 pub mod nn;
+mod recurrent;
 mod timing;
 
 use crate::Registry;
@@ -9,5 +10,6 @@ use crate::Registry;
 pub(crate) fn register(registry: &mut Registry) {
     general::register(registry);
     nn::register(registry);
+    recurrent::register(registry);
     timing::register(registry);
 }

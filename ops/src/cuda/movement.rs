@@ -5,7 +5,7 @@ use ringmail_devices::{Tensor, TensorInternals};
 
 use super::launch::{Grid, WARP, launch, source, walk_arg};
 use crate::builtin::general::kernels::resample::{PadMode, Resampling};
-use crate::builtin::general::kernels::strided::Strided;
+use crate::builtin::general::kernels::strided::{Strided, as_matrices};
 use crate::builtin::general::kernels::walk::{Dim, Walk};
 use crate::{GpuContext, GpuContextInternals, OpResult};
 
@@ -37,23 +37,12 @@ pub(super) fn copy_whole(cx: &mut GpuContext<'_>, source: DevicePtr, output: usi
     copy(cx, y, source, tensor.dtype().size(), &Walk::new([Dim { len: tensor.len(), strides: [1, 1] }]))
 }
 
-/// The number, rows and columns of the source's matrices, if the walk transposes ones that fill much of a tile.
-fn as_matrices(Walk { inner: rows, outer }: &Walk<1>) -> Option<[usize; 3]> {
-    let (columns, count) = match outer[..] {
-        [columns] => (columns, 1),
-        [columns, batch] if batch.strides == [rows.len * columns.len] => (columns, batch.len),
-        _ => return None,
-    };
-    let is_transposed = columns.strides == [1] && rows.strides == [columns.len];
-    (is_transposed && rows.len.min(columns.len) >= WARP / 4).then_some([count, rows.len, columns.len])
-}
-
 /// Fills an output with these elements of input 0.
 pub(crate) fn select(cx: &mut GpuContext<'_>, output: usize, elements: Option<Strided>) -> OpResult {
     let Some(Strided { offset, walk }) = elements else { return Ok(()) };
     let size = cx.input(0)?.dtype().size();
     let (y, x) = (cx.output_ptr(output)?, cx.input_ptr(0)?.byte_add(offset * size));
-    if let Some([count, rows, columns]) = as_matrices(&walk) {
+    if let Some([count, rows, columns]) = as_matrices(&walk, WARP / 4) {
         let grid = Grid::rows(count * rows.div_ceil(WARP) * columns.div_ceil(WARP), WARP * WARP);
         return launch!(cx, grid, transpose_tiles(y, x, size as i32, count, rows, columns));
     }

@@ -33,6 +33,11 @@ impl<'a> Team<'a> {
         self.threads
     }
 
+    /// Whether the run has failed or been cancelled. A team inside a piece cannot tell.
+    pub fn should_stop(&self) -> bool {
+        self.host.is_some_and(Host::should_stop)
+    }
+
     /// Floats with arbitrary values.
     pub fn floats(&self, shape: &[usize]) -> OpResult<Tensor> {
         self.tensor(DType::F32, shape)

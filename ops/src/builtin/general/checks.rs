@@ -49,6 +49,15 @@ pub(crate) fn is_channels_last(args: &Args) -> OpResult<bool> {
     }
 }
 
+/// What a text argument names among `choices`, of which the first is the default.
+pub(crate) fn choice_arg<T: Copy>(args: &Args, name: &str, choices: &[(&str, T)]) -> OpResult<T> {
+    let Some(given) = args.text(name)? else { return Ok(choices[0].1) };
+    choices.iter().find(|(word, _)| *word == given).map(|&(_, choice)| choice).ok_or_else(|| {
+        let words: Vec<_> = choices.iter().map(|(word, _)| *word).collect();
+        bad_arg(name, format_args!("{given:?}"), format_args!("one of {}", words.join(", ")))
+    })
+}
+
 /// One of `count` positions in input 0, which has this `shape`. A negative `axis` counts from the end.
 pub(crate) fn resolve_axis(axis: i64, count: usize, shape: &[usize]) -> OpResult<usize> {
     let from_start = if axis < 0 { axis + count as i64 } else { axis };
@@ -95,7 +104,7 @@ pub(super) fn dtype_arg(args: &Args, name: &str) -> OpResult<Option<DType>> {
 }
 
 /// A float argument that must be finite and above zero.
-pub(super) fn positive_arg(args: &Args, name: &str) -> OpResult<Option<f32>> {
+pub(crate) fn positive_arg(args: &Args, name: &str) -> OpResult<Option<f32>> {
     match args.float(name)? {
         Some(value) if !(value > 0.0 && value.is_finite()) => Err(bad_arg(name, value, "a number above 0")),
         value => Ok(value),
@@ -166,7 +175,7 @@ impl Inputs<'_> {
 
     /// The dimensions of an input of this type and rank. `layout` names them, for the error.
     #[inline]
-    pub(super) fn dims<const RANK: usize>(&self, index: usize, dtype: DType, layout: &str) -> OpResult<[usize; RANK]> {
+    pub(crate) fn dims<const RANK: usize>(&self, index: usize, dtype: DType, layout: &str) -> OpResult<[usize; RANK]> {
         let shape = self.input_of(index, dtype)?.shape();
         shape.try_into().map_err(|_| bad_shape(index, shape, layout))
     }
@@ -179,7 +188,7 @@ impl Inputs<'_> {
 
     /// The numbers in an input of either integer type.
     #[inline]
-    pub(super) fn indices(&self, index: usize) -> OpResult<Indices<'_>> {
+    pub(crate) fn indices(&self, index: usize) -> OpResult<Indices<'_>> {
         match self.input_among(index, INTEGERS)?.dtype() {
             DType::I32 => self.slice(index).map(Indices::Narrow),
             _ => self.slice(index).map(Indices::Wide),

@@ -8,18 +8,19 @@ use super::kernels::{PIECE_LEN, produce, rearrange};
 use crate::{ArgKind, GpuContext, Inputs, Op, OpContext, OpError, OpResult, Registry, Schema, ShapeContext, cuda};
 
 pub(super) fn register(registry: &mut Registry) {
-    let schema = |inputs, summary| Schema::new(inputs..=inputs, 1..=1).summary(summary).on_gpu();
+    let schema = |inputs, summary| Schema::new(inputs..=inputs, 1..=1).summary(summary).pure().on_gpu();
     let picking = |summary| schema(2, summary).arg("match_outer", ArgKind::Int);
 
     let gather =
         picking("Picks slices along `axis` by index.").arg("axis", ArgKind::Int).arg("wrap_indices", ArgKind::Int);
-    registry.add("Gather", gather, |spec| {
+    registry.add("Gather", gather.arg("check_empty", ArgKind::Int), |spec| {
         let axis = spec.args.int("axis")?.unwrap_or(0);
         let wrap = spec.args.flag("wrap_indices")?.unwrap_or(axis == 0);
-        Ok(Gather { axis, wrap, batched: spec.args.flag("match_outer")? == Some(true) })
+        let checks_empty = spec.args.flag("check_empty")? == Some(true);
+        Ok(Gather { axis, wrap, checks_empty, batched: spec.args.flag("match_outer")? == Some(true) })
     });
     registry.add("BatchGather", picking("Picks slices along axis 1 by index."), |spec| {
-        Ok(Gather { axis: 1, wrap: false, batched: spec.args.flag("match_outer")? == Some(true) })
+        Ok(Gather { axis: 1, wrap: false, checks_empty: false, batched: spec.args.flag("match_outer")? == Some(true) })
     });
 
     let plain = schema(3, "Sums a table's rows, picked by index, over segments of the given lengths.");
@@ -28,12 +29,17 @@ pub(super) fn register(registry: &mut Registry) {
     registry.add("SparseLengthsWeightedSum", weighted, |_| Ok(SegmentSum { weighted: true }));
 }
 
-struct Gather {
-    axis: i64,
+/// `Gather` and `BatchGather`.
+#[derive(Clone, Copy, Debug)]
+pub struct Gather {
+    /// The axis along which slices are picked. A negative one counts from the end.
+    pub axis: i64,
     /// Whether a negative index counts from the end.
-    wrap: bool,
+    pub wrap: bool,
+    /// Whether an empty axis is treated like any other. Caffe2 lets it pass whatever the indices are.
+    pub checks_empty: bool,
     /// Whether the indices start with the data's dimensions before the axis, and differ along them.
-    batched: bool,
+    pub batched: bool,
 }
 
 impl Gather {
@@ -41,9 +47,11 @@ impl Gather {
     fn plan(&self, inputs: &Inputs<'_>) -> OpResult<(usize, Shape)> {
         let (data, indices) = (inputs.input(0)?.shape(), inputs.input_among(1, INTEGERS)?.shape());
         let axis = resolve_axis(self.axis, data.len(), data)?;
-        if data[axis] == 0 {
-            // Caffe2 lets an empty axis pass whatever the indices are.
+        if data[axis] == 0 && !self.checks_empty {
             return Ok((axis, Shape::from_slice(data)));
+        }
+        if data[axis] == 0 && product(indices) > 0 {
+            return Err(bad_shape(1, indices, format_args!("no indices, as axis {axis} of the data is empty")));
         }
         let shared = if self.batched { &data[..axis] } else { &[] };
         let picked = indices.strip_prefix(shared);

@@ -7,10 +7,13 @@ mod detection;
 mod dropout;
 mod fills;
 mod identity;
+mod indexing;
 pub(crate) mod kernels;
+mod lists;
 mod lookup;
 mod math;
 mod reduction;
+mod sampling;
 mod shaping;
 mod stylizer;
 #[cfg(test)]
@@ -22,6 +25,7 @@ pub use fills::constants::Constant;
 pub use identity::{AllReduce, Broadcast, CopyOnDeviceLike, Identity};
 pub use kernels::pairwise::BinaryFunction;
 pub use kernels::unary::UnaryFunction;
+pub use lookup::Gather;
 pub use math::arithmetic::{Arithmetic, BroadcastMode, Operator};
 pub use math::binary::Binary;
 pub use math::cast::{Cast, CastLike};
@@ -30,6 +34,10 @@ pub use math::sums::{Scale, Sum};
 pub use math::unary::{ClampBetween, Unary};
 pub use reduction::reduce::{Reduce, Reduction};
 pub use shaping::concat::Concat;
+pub use shaping::selections::{Expand, StridedSlice};
+pub use shaping::sizes::{ShapeOf, Size};
+pub use shaping::transpose::Transpose;
+pub use shaping::views::{Flatten, Reshape, Squeeze, Unsqueeze};
 
 use crate::Registry;
 
@@ -38,9 +46,11 @@ pub(super) fn register(registry: &mut Registry) {
     dropout::register(registry);
     fills::register(registry);
     identity::register(registry);
+    indexing::register(registry);
     lookup::register(registry);
     math::register(registry);
     reduction::register(registry);
+    sampling::register(registry);
     shaping::register(registry);
     stylizer::register(registry);
     training::register(registry);

@@ -2,7 +2,7 @@
 
 use ringmail_devices::DType;
 
-use super::{Lowered, Node, Rule, rule, same};
+use super::{Lowered, Node, Rule, keeping, rule, same};
 
 pub(super) const RULES: &[Rule] = &[
     rule("Abs", 6, same),
@@ -94,12 +94,6 @@ pub(super) const RULES: &[Rule] = &[
     rule("ArgMax", 1, find_extreme),
     rule("ArgMin", 1, find_extreme),
 ];
-
-/// Lowers a node to our op of the same name, which takes these attributes as they are.
-fn keeping(node: &mut Node<'_>, names: &[&str]) -> Lowered {
-    node.keep(names)?;
-    same(node)
-}
 
 fn clip(node: &mut Node<'_>) -> Lowered {
     if node.opset() < 11 { keeping(node, &["min", "max"]) } else { Ok("Clamp") }

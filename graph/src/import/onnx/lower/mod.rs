@@ -45,6 +45,12 @@ fn same(node: &mut Node<'_>) -> Lowered {
     Ok(node.op_type())
 }
 
+/// Lowers a node to our op of the same name, which takes these attributes as arguments.
+fn keeping(node: &mut Node<'_>, attributes: &[&str]) -> Lowered {
+    node.keep(attributes)?;
+    same(node)
+}
+
 pub(super) type Rules = HashMap<&'static str, Rule>;
 
 pub(super) fn rules() -> Rules {

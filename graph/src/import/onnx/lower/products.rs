@@ -1,6 +1,6 @@
 //! Matrix products, and the other layers of transformers.
 
-use super::{Lowered, Node, Rule, rule, same};
+use super::{Lowered, Node, Rule, keeping, rule, same};
 
 pub(super) const RULES: &[Rule] = &[
     rule("Attention", 23, attention),
@@ -16,12 +16,6 @@ pub(super) const RULES: &[Rule] = &[
     rule("RotaryEmbedding", 23, |node| keeping(node, &["interleaved", "num_heads", "rotary_embedding_dim"])),
     rule("Softmax", 1, softmax),
 ];
-
-/// Lowers a node to our op of the same name, which takes these attributes as they are.
-fn keeping(node: &mut Node<'_>, attributes: &[&str]) -> Lowered {
-    node.keep(attributes)?;
-    same(node)
-}
 
 fn matmul(node: &mut Node<'_>) -> Lowered {
     node.set("broadcast", true);

@@ -13,7 +13,7 @@ pub(super) fn register(registry: &mut Registry) {
         .arg("weights", ArgKind::Floats)
         .arg("apply_scale", ArgKind::Int)
         .arg("rotated", ArgKind::Int);
-    registry.add("BBoxTransform", Regression::declare_args(schema), |spec| {
+    registry.add("BBoxTransform", Regression::declare_args(schema.pure()), |spec| {
         let weights = spec.args.floats("weights")?.unwrap_or(&[1.0; 4]);
         let weights = weights.try_into().map_err(|_| bad_arg("weights", format_args!("{weights:?}"), "4 floats"))?;
         let regression = Regression::from_args(spec.args, spec.args.flag("rotated")? == Some(true), weights)?;

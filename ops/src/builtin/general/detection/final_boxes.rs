@@ -26,7 +26,7 @@ pub(super) fn register(registry: &mut Registry) {
         .arg("soft_nms_method", ArgKind::Text);
     let schema = INT_ARGS.iter().fold(schema, |schema, &name| schema.arg(name, ArgKind::Int));
     let schema = FLOAT_ARGS.iter().fold(schema, |schema, &name| schema.arg(name, ArgKind::Float));
-    registry.add("BoxWithNMSLimit", schema, FinalBoxes::new);
+    registry.add("BoxWithNMSLimit", schema.pure(), FinalBoxes::new);
 }
 
 #[derive(Clone, Copy)]

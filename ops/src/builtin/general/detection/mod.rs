@@ -6,6 +6,7 @@ mod final_boxes;
 mod overlap;
 mod proposals;
 mod roi_align;
+mod selection;
 mod suppress;
 
 use crate::{OpError, OpResult, Registry};
@@ -15,6 +16,7 @@ pub(super) fn register(registry: &mut Registry) {
     final_boxes::register(registry);
     proposals::register(registry);
     roi_align::register(registry);
+    selection::register(registry);
 }
 
 /// Parts a row of input `input` into its image's number and its `box_len` coordinates. With no number it is image 0.

@@ -15,7 +15,7 @@ pub(super) fn register(registry: &mut Registry) {
         .arg("post_nms_topN", ArgKind::Int)
         .arg("nms_thresh", ArgKind::Float)
         .arg("min_size", ArgKind::Float);
-    registry.add("GenerateProposals", Regression::declare_args(schema), GenerateProposals::new);
+    registry.add("GenerateProposals", Regression::declare_args(schema.pure()), GenerateProposals::new);
 }
 
 /// An argument that limits a number of boxes. Zero or less sets no limit.

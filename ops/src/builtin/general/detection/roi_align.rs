@@ -2,25 +2,29 @@
 //!
 //! A bin is the mean of a grid of bilinear samples. That is separable: each row and each column of the image gets one
 //! weight in the bin. The image is read with its channels last, so that a weight applies to a run of memory.
+//!
+//! A region's image is the first of its five numbers, or is in a third input.
 
 use ringmail_devices::DType;
 use smallvec::SmallVec;
 
 use super::split_region;
-use crate::builtin::general::checks::{bad_arg, bad_shape, count_arg, is_channels_last, positive_arg};
+use crate::builtin::general::checks::{bad_arg, bad_shape, choice_arg, count_arg, is_channels_last, positive_arg};
 use crate::builtin::general::kernels::strided::{Strided, select};
 use crate::builtin::general::kernels::{for_each_row, produce};
-use crate::{ArgKind, Op, OpContext, OpError, OpResult, OpSpec, Registry, Schema};
+use crate::{ArgKind, Inputs, Op, OpContext, OpError, OpResult, OpSpec, Registry, Schema};
 
 /// How many channels are summed at once.
 const LANES: usize = 32;
 const MOST_SAMPLES: i64 = 1 << 16;
 
 pub(super) fn register(registry: &mut Registry) {
-    let schema = Schema::new(2..=2, 1..=1)
+    let schema = Schema::new(2..=3, 1..=1)
         .summary("Pools each region of a feature map into `pooled_h` by `pooled_w` bins, by bilinear sampling.")
         .arg("spatial_scale", ArgKind::Float)
-        .arg("order", ArgKind::Text);
+        .arg("mode", ArgKind::Text)
+        .arg("order", ArgKind::Text)
+        .pure();
     let integers = ["pooled_h", "pooled_w", "sampling_ratio", "aligned"];
     registry.add("RoIAlign", integers.iter().fold(schema, |all, &name| all.arg(name, ArgKind::Int)), RoIAlign::new);
 }
@@ -34,13 +38,17 @@ struct RoIAlign {
     /// Whether coordinates count from a pixel's corner rather than its centre.
     aligned: bool,
     channels_last: bool,
+    /// Whether a bin is the largest weighted pixel of any sample, rather than the mean of the samples.
+    takes_max: bool,
 }
 
 /// The rows or columns that a bin reads, with their weights.
 type Taps = SmallVec<[(usize, f32); 8]>;
 
 /// The taps of a bin that covers `size` from `start` with `samples` samples, on an axis of `len` pixels.
-fn taps(start: f32, size: f32, samples: usize, len: usize) -> Taps {
+///
+/// With `each`, every sample has taps of its own, which are not averaged.
+fn taps(start: f32, size: f32, samples: usize, len: usize, each: bool) -> Taps {
     let mut taps = Taps::new();
     let Some(last) = len.checked_sub(1) else { return taps };
     // Samples beyond the image count as zero. Leaving them out bounds the work, however large the region is.
@@ -57,10 +65,14 @@ fn taps(start: f32, size: f32, samples: usize, len: usize) -> Taps {
         let share = position - below as f32;
         for (pixel, weight) in [(below, 1.0 - share), ((below + 1).min(last), share)] {
             match taps.iter_mut().rev().take(2).find(|(known, _)| *known == pixel) {
+                _ if each => taps.push((pixel, weight)),
                 Some((_, total)) => *total += weight / samples as f32,
                 None => taps.push((pixel, weight / samples as f32)),
             }
         }
+    }
+    if each && taps.len() / 2 < samples {
+        taps.push((0, 0.0));
     }
     taps
 }
@@ -78,6 +90,7 @@ impl RoIAlign {
             samples,
             aligned: args.flag("aligned")? == Some(true),
             channels_last: is_channels_last(args)?,
+            takes_max: choice_arg(args, "mode", &[("avg", false), ("max", true)])?,
         })
     }
 
@@ -87,7 +100,7 @@ impl RoIAlign {
         let (start, end) = (from * self.scale - offset, to * self.scale - offset);
         let size = if self.aligned { end - start } else { (end - start).max(1.0) } / self.bins[axis] as f32;
         let samples = self.samples.unwrap_or(size.ceil() as usize);
-        (0..self.bins[axis]).map(|bin| taps(start + bin as f32 * size, size, samples, len)).collect()
+        (0..self.bins[axis]).map(|bin| taps(start + bin as f32 * size, size, samples, len, self.takes_max)).collect()
     }
 
     /// Pools one region of an image that is stored as `[height, width, channels]`.
@@ -99,12 +112,16 @@ impl RoIAlign {
         for first in (0..channels).step_by(LANES) {
             let lanes = LANES.min(channels - first);
             for (bin, (rows, columns)) in rows.iter().flat_map(|r| columns.iter().map(move |c| (r, c))).enumerate() {
-                let mut sums = [0.0; LANES];
+                let is_max = self.takes_max && !rows.is_empty() && !columns.is_empty();
+                let mut sums = [if is_max { f32::NEG_INFINITY } else { 0.0 }; LANES];
                 for &(y, down) in rows {
                     for &(x, across) in columns {
                         let (pixel, weight) = (&image[(y * width + x) * channels + first..], down * across);
                         // A whole array lets the compiler keep the sums in registers.
                         match pixel.first_chunk::<LANES>().filter(|_| lanes == LANES) {
+                            _ if is_max => {
+                                (0..lanes).for_each(|lane| sums[lane] = sums[lane].max(weight * pixel[lane]))
+                            }
                             Some(pixel) => (0..LANES).for_each(|lane| sums[lane] += weight * pixel[lane]),
                             None => (0..lanes).for_each(|lane| sums[lane] += weight * pixel[lane]),
                         }
@@ -124,6 +141,18 @@ impl RoIAlign {
         }
         Ok((image, region))
     }
+
+    /// Each of the rows of input 1 as an image's number and a box.
+    fn regions<'a>(&self, inputs: &'a Inputs<'_>, columns: usize, images: usize) -> OpResult<Vec<(usize, &'a [f32])>> {
+        let rows = inputs.slice::<f32>(1)?.chunks_exact(columns);
+        if !inputs.has_input(2) {
+            return rows.map(|row| self.region(row, images)).collect();
+        }
+        let numbers = inputs.indices(2)?;
+        inputs.input_shaped(1, DType::F32, &[numbers.len(), 4])?;
+        numbers.check_below(images, false).map_err(|complaint| OpError::input(2, complaint))?;
+        Ok(numbers.iter().map(|image| image as usize).zip(rows).collect())
+    }
 }
 
 impl Op for RoIAlign {
@@ -141,8 +170,7 @@ impl Op for RoIAlign {
         };
         let [images, height, width, channels] = stored;
         produce(cx, 0, &shape, |cx, output| {
-            let regions = cx.slice::<f32>(1)?.chunks_exact(columns).map(|row| self.region(row, images));
-            let regions = regions.collect::<OpResult<Vec<_>>>()?;
+            let regions = self.regions(cx, columns, images)?;
             let mut features = cx.input(0)?.clone();
             if !self.channels_last {
                 let planes = std::mem::replace(&mut features, cx.alloc(DType::F32, &stored)?);

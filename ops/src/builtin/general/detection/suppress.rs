@@ -25,12 +25,21 @@ pub(super) fn suppress(
     threshold: f32,
     limit: usize,
 ) -> Vec<Candidate> {
+    keep_compatible(candidates, limit, |better, other| format.overlap(better, other) <= threshold)
+}
+
+/// Goes through `candidates`, best first, and keeps up to `limit` that can stand beside every kept one.
+pub(super) fn keep_compatible(
+    candidates: impl Iterator<Item = Candidate>,
+    limit: usize,
+    are_compatible: impl Fn(&Coordinates, &Coordinates) -> bool,
+) -> Vec<Candidate> {
     let mut kept: Vec<Candidate> = Vec::new();
     for candidate in candidates {
         if kept.len() == limit {
             break;
         }
-        if kept.iter().all(|better| format.overlap(&better.coordinates, &candidate.coordinates) <= threshold) {
+        if kept.iter().all(|better| are_compatible(&better.coordinates, &candidate.coordinates)) {
             kept.push(candidate);
         }
     }

@@ -18,7 +18,7 @@ pub(super) fn register(registry: &mut Registry) {
         _ => Err(OpError::new("expected a tensor in the argument `value`")),
     });
 
-    let schema = |inputs, summary| fill_schema(inputs, summary).on_gpu().host_input_if(0, "input_as_shape");
+    let schema = |inputs, summary| fill_schema(inputs, summary).pure().on_gpu().host_input_if(0, "input_as_shape");
 
     let constant = schema(0..=2, "Fills a tensor with `value`, or with the one element of a second input.");
     registry.add("ConstantFill", constant.arg("value", ArgKind::Any).arg("dtype", ArgKind::Any), ConstantFill::new);
@@ -99,7 +99,11 @@ struct ConstantFill {
 impl ConstantFill {
     fn new(spec: OpSpec<'_>) -> OpResult<ConstantFill> {
         let arg = spec.args.get("value");
-        let implied = if let Some(Arg::Int(_)) = arg { DType::I64 } else { DType::F32 };
+        let implied = match arg {
+            Some(Arg::Int(_)) => DType::I64,
+            Some(Arg::Tensor(value)) => value.dtype(),
+            _ => DType::F32,
+        };
         let dtype = dtype_arg(spec.args, "dtype")?.unwrap_or(implied);
         let value = match arg {
             None => Tensor::zeros(dtype, [])?,

@@ -1,6 +1,7 @@
 //! Ops that make a tensor from their arguments, or at random.
 
 pub(super) mod constants;
+mod patterns;
 mod random;
 
 use std::ops::RangeInclusive;
@@ -12,6 +13,7 @@ use crate::{ArgKind, Inputs, OpError, OpResult, OpSpec, Registry, Schema};
 
 pub(super) fn register(registry: &mut Registry) {
     constants::register(registry);
+    patterns::register(registry);
     random::register(registry);
 }
 

@@ -3,7 +3,7 @@
 use ringmail_devices::Tensor;
 
 use super::cells::{Cell, by_cell};
-use super::for_each_row;
+use super::{PIECE_LEN, for_each_row};
 use crate::{OpContext, OpError, OpResult};
 
 /// Integers of either width.
@@ -39,11 +39,22 @@ impl Indices<'_> {
     pub(crate) fn check_below(self, len: usize, wrap: bool) -> Result<(), String> {
         let range = if wrap { -(len as i64) } else { 0 }..len as i64;
         match self.iter().enumerate().find(|(_, index)| !range.contains(index)) {
-            Some((position, index)) => {
-                Err(format!("holds {index} at position {position}, expected at least {} and below {len}", range.start))
-            }
+            Some((position, _)) => Err(self.complaint(position, range.start, len)),
             None => Ok(()),
         }
+    }
+
+    /// The one at `position` as an index into `len` things, where a negative one counts from the end.
+    #[inline]
+    pub(crate) fn resolve(self, position: usize, len: usize) -> Result<usize, String> {
+        let index = self.get(position);
+        let from_start = usize::try_from(if index < 0 { index + len as i64 } else { index }).ok();
+        from_start.filter(|&index| index < len).ok_or_else(|| self.complaint(position, -(len as i64), len))
+    }
+
+    #[cold]
+    fn complaint(self, position: usize, least: i64, len: usize) -> String {
+        format!("holds {} at position {position}, expected at least {least} and below {len}", self.get(position))
     }
 }
 
@@ -80,7 +91,11 @@ fn gather_cells<C: Cell>(cx: &OpContext<'_>, source: &Tensor, picks: Picks<'_>, 
         let index = indices.get(if batched { slice * count + pick } else { pick });
         slice * len + if index < 0 { index + len as i64 } else { index } as usize
     };
-    if inner == 1 {
+    if inner == 1 && outer == 1 {
+        cx.split_chunks(output, PIECE_LEN, |start, part| {
+            (start..).zip(part).for_each(|(pick, y)| y.clone_from(&source[picked(0, pick)]));
+        });
+    } else if inner == 1 {
         for_each_row(cx, output, count, |slice, row| {
             row.iter_mut().enumerate().for_each(|(pick, y)| y.clone_from(&source[picked(slice, pick)]));
         });

@@ -7,6 +7,7 @@ pub(crate) mod fold;
 pub(crate) mod gather;
 pub(crate) mod join;
 pub(crate) mod pairwise;
+pub(crate) mod remap;
 pub(crate) mod resample;
 pub(crate) mod strided;
 pub(crate) mod unary;

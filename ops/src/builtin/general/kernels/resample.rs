@@ -1,19 +1,31 @@
-//! Making images of other images' rows and columns.
+//! What the CPU and GPU kernels for padded and resized images have in common.
 
-use smallvec::SmallVec;
+use super::remap::OUTSIDE;
 
-use super::for_each_row;
-use crate::OpContext;
-
-/// As a source row or column: there is none, and the filler goes there.
-pub(crate) const OUTSIDE: usize = usize::MAX;
-
-/// What lies beyond the edge of a padded image.
-#[derive(Clone, Copy)]
+/// What lies beyond the edge of a padded tensor.
+#[derive(Clone, Copy, PartialEq)]
 pub(crate) enum PadMode {
     Constant,
     Reflect,
     Edge,
+    Wrap,
+}
+
+impl PadMode {
+    /// The source of a position on an axis of `len`. Only a constant can pad an empty axis.
+    #[inline]
+    pub(crate) fn origin(self, position: i64, len: usize) -> usize {
+        let last = len as i64 - 1;
+        let inside = match self {
+            _ if (0..=last).contains(&position) => position,
+            _ if len == 0 => return OUTSIDE,
+            PadMode::Constant => return OUTSIDE,
+            PadMode::Edge => position.clamp(0, last),
+            PadMode::Wrap => position.rem_euclid(last + 1),
+            PadMode::Reflect => last - (position.rem_euclid(last.saturating_mul(2).max(1)) - last).abs(),
+        };
+        inside as usize
+    }
 }
 
 /// Images that are stored as `[height, width, channels]`.
@@ -24,34 +36,4 @@ pub(crate) struct Resampling {
     /// The output's height and width.
     pub(crate) to: [usize; 2],
     pub(crate) channels: usize,
-}
-
-impl Resampling {
-    /// Fills `output`, which is not empty. `origin(axis, position)` gives each row (axis 0) and column its source.
-    pub(crate) fn apply<T: Copy + Send + Sync>(
-        self,
-        cx: &OpContext<'_>,
-        source: &[T],
-        filler: T,
-        origin: impl Fn(usize, usize) -> usize + Sync,
-        output: &mut [T],
-    ) {
-        let Resampling { from: [height, width], to: [new_height, new_width], channels } = self;
-        let columns: SmallVec<[usize; 256]> = (0..new_width).map(|x| origin(1, x)).collect();
-        for_each_row(cx, output, new_width * channels, |number, output| {
-            let row = match origin(0, number % new_height) {
-                OUTSIDE => return output.fill(filler),
-                y => &source[(number / new_height * height + y) * width * channels..][..width * channels],
-            };
-            if channels == 1 {
-                return output.iter_mut().zip(&columns).for_each(|(y, &x)| *y = *row.get(x).unwrap_or(&filler));
-            }
-            for (pixel, &x) in output.chunks_exact_mut(channels).zip(&columns) {
-                match x {
-                    OUTSIDE => pixel.fill(filler),
-                    x => pixel.copy_from_slice(&row[x * channels..][..channels]),
-                }
-            }
-        });
-    }
 }

@@ -3,10 +3,19 @@
 use smallvec::SmallVec;
 
 /// One dimension of the output, and how far a step along it moves in each source.
+///
+/// Offsets wrap, so a step backwards is the two's complement of its length.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Dim<const N: usize> {
     pub(crate) len: usize,
     pub(crate) strides: [usize; N],
+}
+
+impl<const N: usize> Dim<N> {
+    #[inline]
+    fn advance(&self, offsets: [usize; N], steps: usize) -> [usize; N] {
+        std::array::from_fn(|source| offsets[source].wrapping_add(steps.wrapping_mul(self.strides[source])))
+    }
 }
 
 /// The output's dimensions, innermost first, merged wherever all `N` sources allow it.
@@ -23,7 +32,7 @@ impl<const N: usize> Walk<N> {
         let mut walk = Walk { inner: dims.next().unwrap_or(Dim { len: 1, strides: [1; N] }), outer: SmallVec::new() };
         for dim in dims {
             let last = walk.outer.last_mut().unwrap_or(&mut walk.inner);
-            if last.strides.map(|stride| stride * last.len) == dim.strides {
+            if last.strides.map(|stride| stride.wrapping_mul(last.len)) == dim.strides {
                 last.len *= dim.len;
             } else {
                 walk.outer.push(dim);
@@ -53,20 +62,20 @@ impl<const N: usize> Walk<N> {
             let index = rest % dim.len;
             rest /= dim.len;
             position.push(index);
-            row = std::array::from_fn(|source| row[source] + index * dim.strides[source]);
+            row = dim.advance(row, index);
         }
         let (outer, position) = (&self.outer[..], &mut position[..]);
         while !output.is_empty() {
             let (head, tail) = output.split_at_mut(output.len().min(self.inner.len - skipped));
-            run(head, std::array::from_fn(|source| row[source] + skipped * self.inner.strides[source]));
+            run(head, self.inner.advance(row, skipped));
             (output, skipped) = (tail, 0);
             for (dim, index) in outer.iter().zip(position.iter_mut()) {
                 if *index + 1 < dim.len {
                     *index += 1;
-                    row = std::array::from_fn(|source| row[source] + dim.strides[source]);
+                    row = dim.advance(row, 1);
                     break;
                 }
-                row = std::array::from_fn(|source| row[source] - *index * dim.strides[source]);
+                row = dim.advance(row, index.wrapping_neg());
                 *index = 0;
             }
         }

@@ -10,8 +10,8 @@ use crate::{
 };
 
 pub(super) fn register(registry: &mut Registry) {
-    let schema = Schema::new(1.., 2..=2).summary("Joins tensors along an axis, and gives their sizes along it.");
-    registry.add("Concat", with_axis_args(schema).on_gpu().host_output(1), |spec| {
+    let schema = Schema::new(1.., 1..=2).summary("Joins tensors along an axis, and gives their sizes along it.");
+    registry.add("Concat", with_axis_args(schema).pure().on_gpu().host_output(1), |spec| {
         read_axis_args(spec.args).map(|(axis, add_axis)| Concat { axis, add_axis })
     });
 }
@@ -32,7 +32,7 @@ pub(super) fn read_axis_args(args: &Args) -> OpResult<(i64, bool)> {
     }
 }
 
-/// `Concat`. Its second output holds the inputs' sizes along the axis, as int32.
+/// `Concat`. Its optional second output holds the inputs' sizes along the axis, as int32.
 #[derive(Clone, Copy, Debug)]
 pub struct Concat {
     /// The axis of the output along which the inputs lie. A negative one counts from the end.
@@ -77,16 +77,20 @@ impl Concat {
 impl Op for Concat {
     fn run(&self, cx: &mut OpContext<'_>) -> OpResult {
         let (axis, shape) = self.plan(cx)?;
-        produce(cx, 1, &[cx.input_count()], |cx, sizes| self.write_sizes(cx, axis, sizes))?;
+        if cx.output_count() == 2 {
+            produce(cx, 1, &[cx.input_count()], |cx, sizes| self.write_sizes(cx, axis, sizes))?;
+        }
         rearrange(cx, 0, &shape, |cx, _, output| join_inputs(cx, product(&shape[..axis]), output))
     }
 
     fn infer(&self, cx: &mut ShapeContext<'_>) -> OpResult {
         let (axis, shape) = self.plan(cx)?;
-        let mut sizes = Tensor::zeros(DType::I32, [cx.input_count()])?;
-        self.write_sizes(cx, axis, sizes.as_mut_slice()?)?;
+        if cx.output_count() == 2 {
+            let mut sizes = Tensor::zeros(DType::I32, [cx.input_count()])?;
+            self.write_sizes(cx, axis, sizes.as_mut_slice()?)?;
+            cx.set_host_output(1, sizes);
+        }
         cx.set_output(0, cx.input(0)?.dtype(), shape);
-        cx.set_host_output(1, sizes);
         Ok(())
     }
 

@@ -1,12 +1,12 @@
 //! `PadImage` and `ResizeNearest`.
 
-use ringmail_devices::{DType, Shape};
+use ringmail_devices::{DType, Shape, Tensor};
 
 use crate::builtin::general::checks::{
     bad_arg, bad_shape, count_arg, counts_arg, is_channels_last, missing_arg, positive_arg, sized,
 };
-use crate::builtin::general::kernels::produce;
-use crate::builtin::general::kernels::resample::{OUTSIDE, PadMode, Resampling};
+use crate::builtin::general::kernels::remap::remap;
+use crate::builtin::general::kernels::resample::{PadMode, Resampling};
 use crate::{
     Arg, ArgKind, Args, GpuContext, Inputs, Op, OpContext, OpError, OpResult, OpSpec, Registry, Schema, ShapeContext,
     cuda,
@@ -15,7 +15,8 @@ use crate::{
 const SIDES: [&str; 4] = ["pad_t", "pad_l", "pad_b", "pad_r"];
 
 pub(super) fn register(registry: &mut Registry) {
-    let schema = |inputs, summary| Schema::new(inputs, 1..=1).summary(summary).arg("order", ArgKind::Text).on_gpu();
+    let schema =
+        |inputs, summary| Schema::new(inputs, 1..=1).summary(summary).arg("order", ArgKind::Text).pure().on_gpu();
 
     let pad = schema(1..=1, "Pads images with `value`, their reflection or their edge, as `mode` says.")
         .arg("mode", ArgKind::Text)
@@ -48,15 +49,18 @@ fn plan_images(
     Ok((Resampling { from, to, channels: if channels_last { shape[3] } else { 1 } }, sized(shape.into())?))
 }
 
+/// `origin(axis, position, len)` gives each row (axis 0) and column its source among `len`.
 fn resample_input(
     cx: &mut OpContext<'_>,
     (images, shape): (Resampling, Shape),
+    channels_last: bool,
     filler: f32,
-    origin: impl Fn(usize, usize, usize) -> usize + Sync,
+    origin: impl Fn(usize, usize, usize) -> usize,
 ) -> OpResult {
-    produce(cx, 0, &shape, |cx, output| {
-        images.apply(cx, cx.slice(0)?, filler, |axis, position| origin(axis, position, images.from[axis]), output);
-        Ok(())
+    let height_axis = if channels_last { 1 } else { 2 };
+    remap(cx, &shape, &Tensor::scalar(filler), &|axis, position| match axis.checked_sub(height_axis) {
+        Some(axis @ (0 | 1)) => origin(axis, position, images.from[axis]),
+        _ => position,
     })
 }
 
@@ -116,7 +120,7 @@ impl PadImage {
         for (axis, name) in ["height", "width"].into_iter().enumerate() {
             let least = match (self.mode, self.pads[axis].max(self.pads[axis + 2])) {
                 (PadMode::Constant, _) | (_, 0) => 0,
-                (PadMode::Edge, _) => 1,
+                (PadMode::Edge | PadMode::Wrap, _) => 1,
                 (PadMode::Reflect, pad) => pad + 1,
             };
             if images.from[axis] < least {
@@ -129,16 +133,8 @@ impl PadImage {
 
 impl Op for PadImage {
     fn run(&self, cx: &mut OpContext<'_>) -> OpResult {
-        resample_input(cx, self.plan(cx)?, self.value, |axis, position, len| {
-            let before = self.pads[axis];
-            match (position.checked_sub(before), self.mode) {
-                (Some(inside), _) if inside < len => inside,
-                (_, PadMode::Constant) => OUTSIDE,
-                (None, PadMode::Edge) => 0,
-                (Some(_), PadMode::Edge) => len - 1,
-                (None, PadMode::Reflect) => before - position,
-                (Some(past), PadMode::Reflect) => 2 * (len - 1) - past,
-            }
+        resample_input(cx, self.plan(cx)?, self.channels_last, self.value, |axis, position, len| {
+            self.mode.origin(position as i64 - self.pads[axis] as i64, len)
         })
     }
 
@@ -177,7 +173,7 @@ impl ResizeNearest {
 impl Op for ResizeNearest {
     fn run(&self, cx: &mut OpContext<'_>) -> OpResult {
         let scales = self.scales(cx)?;
-        resample_input(cx, self.plan(cx)?, 0.0, |axis, position, len| {
+        resample_input(cx, self.plan(cx)?, self.channels_last, 0.0, |axis, position, len| {
             ((position as f32 / scales[axis]) as usize).min(len - 1)
         })
     }

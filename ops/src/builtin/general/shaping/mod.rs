@@ -2,15 +2,21 @@
 
 pub(super) mod concat;
 mod images;
+mod pad;
+pub(super) mod selections;
+pub(super) mod sizes;
 mod slices;
-mod transpose;
-mod views;
+pub(super) mod transpose;
+pub(super) mod views;
 
 use crate::Registry;
 
 pub(super) fn register(registry: &mut Registry) {
     concat::register(registry);
     images::register(registry);
+    pad::register(registry);
+    selections::register(registry);
+    sizes::register(registry);
     slices::register(registry);
     transpose::register(registry);
     views::register(registry);

@@ -6,21 +6,21 @@ use super::concat::{read_axis_args, with_axis_args};
 use crate::builtin::general::checks::{
     bad_arg, bad_shape, counts_arg, missing_arg, product, refuse_beside_input, resolve_axis,
 };
-use crate::builtin::general::kernels::rearrange;
-use crate::builtin::general::kernels::strided::{Strided, select};
+use crate::builtin::general::kernels::strided::{Strided, select_output};
 use crate::{
     ArgKind, GpuContext, Inputs, Op, OpContext, OpError, OpResult, OpSpec, Registry, Schema, ShapeContext, cuda,
 };
 
 pub(super) fn register(registry: &mut Registry) {
     let split = Schema::new(1..=2, 1..).summary("Cuts a tensor along an axis into equal parts, or the sizes `split`.");
-    registry.add("Split", with_axis_args(split).arg("split", ArgKind::Ints).on_gpu().host_input(1), Split::new);
+    let split = with_axis_args(split).arg("split", ArgKind::Ints).arg("uneven", ArgKind::Int);
+    registry.add("Split", split.pure().on_gpu().host_input(1), Split::new);
 
     let slice = Schema::new(1..=3, 1..=1)
         .summary("Takes the box from `starts` to `ends`, where -1 stands for the end of an axis.")
         .arg("starts", ArgKind::Ints)
         .arg("ends", ArgKind::Ints);
-    registry.add("Slice", slice.on_gpu().host_input(1).host_input(2), Slice::new);
+    registry.add("Slice", slice.pure().on_gpu().host_input(1).host_input(2), Slice::new);
 }
 
 struct Split {
@@ -28,6 +28,8 @@ struct Split {
     /// Whether each part is one slice, and loses the axis.
     drop_axis: bool,
     parts: usize,
+    /// Whether the last part may be smaller, where no sizes are given.
+    uneven: bool,
     /// `None` if the parts are equal or input 1 holds their sizes.
     sizes: Option<Shape>,
 }
@@ -45,7 +47,7 @@ impl Split {
                 return Err(bad_arg("split", format_args!("{sizes:?}"), expected));
             }
         }
-        Ok(Split { axis, drop_axis, parts: spec.outputs, sizes })
+        Ok(Split { axis, drop_axis, parts: spec.outputs, uneven: spec.args.flag("uneven")? == Some(true), sizes })
     }
 
     /// The input's shape, the axis, and the parts' sizes along it.
@@ -55,7 +57,11 @@ impl Split {
         let refuse = |expected: String| Err(bad_shape(0, shape, format_args!("{expected} on axis {axis}")));
         let sizes = match &self.sizes {
             Some(sizes) => sizes.clone(),
-            None if inputs.input_count() == 2 => inputs.counts(1)?,
+            None if inputs.has_input(1) => inputs.counts(1)?,
+            None if self.uneven => {
+                let each = shape[axis].div_ceil(self.parts);
+                (0..self.parts).map(|part| shape[axis].saturating_sub(part * each).min(each)).collect()
+            }
             None if shape[axis] % self.parts == 0 => Shape::from_elem(shape[axis] / self.parts, self.parts),
             None => return refuse(format!("a multiple of {}", self.parts)),
         };
@@ -96,7 +102,7 @@ impl Op for Split {
         let (whole, axis, sizes) = self.plan(cx)?;
         parts(&whole, axis, &sizes).enumerate().try_for_each(|(index, part)| {
             let shape = self.part_shape(&whole, axis, sizes[index]);
-            rearrange(cx, index, &shape, |cx, source, output| select(cx, source, part, output))
+            select_output(cx, index, &shape, part)
         })
     }
 
@@ -165,9 +171,7 @@ fn resolve_box(shape: &[usize], starts: &[i64], ends: &[i64]) -> OpResult<[Shape
 impl Op for Slice {
     fn run(&self, cx: &mut OpContext<'_>) -> OpResult {
         let [corner, lens] = self.plan(cx)?;
-        rearrange(cx, 0, &lens, |cx, source, output| {
-            select(cx, source, Strided::boxed(source.shape(), &corner, &lens), output)
-        })
+        select_output(cx, 0, &lens, Strided::boxed(cx.input(0)?.shape(), &corner, &lens))
     }
 
     fn infer(&self, cx: &mut ShapeContext<'_>) -> OpResult {

@@ -3,12 +3,11 @@
 use ringmail_devices::Shape;
 
 use crate::builtin::general::checks::{bad_arg, bad_shape, count_arg, counts_arg, is_channels_last, product};
-use crate::builtin::general::kernels::rearrange;
-use crate::builtin::general::kernels::strided::{Strided, select};
+use crate::builtin::general::kernels::strided::{Strided, select_output};
 use crate::{ArgKind, GpuContext, Op, OpContext, OpResult, Registry, Schema, ShapeContext, cuda};
 
 pub(super) fn register(registry: &mut Registry) {
-    let schema = |summary| Schema::new(1..=1, 1..=1).summary(summary).on_gpu();
+    let schema = |summary| Schema::new(1..=1, 1..=1).summary(summary).pure().on_gpu();
 
     let general = schema("Puts the axes in the order `axes`, or in reverse.").arg("axes", ArgKind::Ints);
     registry.add("Transpose", general, |spec| {
@@ -34,10 +33,16 @@ pub(super) fn register(registry: &mut Registry) {
     });
 }
 
-enum Transpose {
+/// `Transpose`, `NCHW2NHWC` and `NHWC2NCHW`.
+#[derive(Clone, Debug)]
+pub enum Transpose {
+    /// Puts the axes in reverse.
     Reverse,
+    /// Lists the source of each of the output's axes.
     Axes(Shape),
+    /// Moves axis 1 to the end.
     ChannelsToEnd,
+    /// Moves the last axis to position 1.
     ChannelsToFront,
 }
 
@@ -61,9 +66,7 @@ impl Transpose {
 impl Op for Transpose {
     fn run(&self, cx: &mut OpContext<'_>) -> OpResult {
         let (axes, shape) = self.plan(cx.input(0)?.shape())?;
-        rearrange(cx, 0, &shape, |cx, source, output| {
-            select(cx, source, Strided::transposed(source.shape(), &axes), output)
-        })
+        select_output(cx, 0, &shape, Strided::transposed(cx.input(0)?.shape(), &axes))
     }
 
     fn infer(&self, cx: &mut ShapeContext<'_>) -> OpResult {
@@ -105,7 +108,7 @@ impl Op for ChannelShuffle {
     fn run(&self, cx: &mut OpContext<'_>) -> OpResult {
         let shape = Shape::from_slice(cx.input(0)?.shape());
         let elements = self.elements(&shape)?;
-        rearrange(cx, 0, &shape, |cx, source, output| select(cx, source, elements, output))
+        select_output(cx, 0, &shape, elements)
     }
 
     fn infer(&self, cx: &mut ShapeContext<'_>) -> OpResult {

@@ -21,8 +21,10 @@ pub(crate) fn rows(table: &str) -> impl Iterator<Item = (&str, Case, &str)> {
     })
 }
 
-pub(crate) const VALUES: &str = concat!(include_str!("values.txt"), include_str!("math_values.txt"),);
-pub(crate) const ERRORS: &str = concat!(include_str!("errors.txt"), include_str!("math_errors.txt"),);
+pub(crate) const VALUES: &str =
+    concat!(include_str!("values.txt"), include_str!("math_values.txt"), include_str!("shaping_values.txt"));
+pub(crate) const ERRORS: &str =
+    concat!(include_str!("errors.txt"), include_str!("math_errors.txt"), include_str!("shaping_errors.txt"));
 
 fn is_close(got: &Tensor, expected: &Tensor) -> bool {
     let floats = got.as_slice::<f32>().ok().zip(expected.as_slice::<f32>().ok());

@@ -1,0 +1,16 @@
+//! Ops that read, write or find positions in a tensor.
+
+mod gathers;
+mod masks;
+mod ordering;
+mod places;
+mod scatters;
+
+use crate::Registry;
+
+pub(super) fn register(registry: &mut Registry) {
+    gathers::register(registry);
+    masks::register(registry);
+    ordering::register(registry);
+    scatters::register(registry);
+}

@@ -1,0 +1,174 @@
+//! `TopK` and `UniqueSlices`. Both compare keys that sort as the elements do, so that all types share one kernel.
+
+use ringmail_devices::{DType, Element, Shape, Tensor};
+
+use super::places::{Places, shape_of, take};
+use crate::builtin::general::checks::{bad_shape, count_arg, product, resolve_axis};
+use crate::builtin::general::kernels::cast::converted;
+use crate::builtin::general::kernels::{PIECE_LEN, produce};
+use crate::{ArgKind, Inputs, Op, OpContext, OpError, OpResult, Registry, Schema, ShapeContext};
+
+pub(super) fn register(registry: &mut Registry) {
+    let top = Schema::new(1..=2, 1..=2)
+        .summary("Gives the `k` largest or smallest elements along `axis` in order, and their positions.");
+    let top = ["k", "axis", "largest"].into_iter().fold(top, |top, name| top.arg(name, ArgKind::Int));
+    registry.add("TopK", top.pure().host_input(1), |spec| {
+        let (axis, largest) = (spec.args.int("axis")?.unwrap_or(-1), spec.args.flag("largest")?.unwrap_or(true));
+        Ok(TopK { count: count_arg(spec.args, "k", 0)?, axis, largest })
+    });
+
+    let unique = Schema::new(1..=1, 1..=4).summary(
+        "Gives the different slices along `axis`, or elements; their first places; which each one is; their counts.",
+    );
+    registry.add("UniqueSlices", unique.pure().arg("axis", ArgKind::Int).arg("sorted", ArgKind::Int), |spec| {
+        Ok(Unique { axis: spec.args.int("axis")?, sorted: spec.args.flag("sorted")?.unwrap_or(true) })
+    });
+}
+
+/// NaN comes last, and the two zeros are equal.
+#[inline]
+fn float_key(value: f64) -> u64 {
+    let bits = (value + 0.0).to_bits();
+    if value.is_nan() { u64::MAX } else { bits ^ ((bits as i64 >> 63) as u64 | 1 << 63) }
+}
+
+fn map_keys<T: Element>(cx: &OpContext<'_>, source: &Tensor, key: impl Fn(&T) -> u64 + Sync) -> OpResult<Tensor> {
+    let (source, mut keys) = (converted(source, T::DTYPE)?, cx.alloc(DType::U64, source.shape())?);
+    let source = source.as_slice::<T>()?;
+    cx.split_chunks(keys.as_mut_slice()?, PIECE_LEN, |start, keys| {
+        keys.iter_mut().zip(&source[start..]).for_each(|(y, x)| *y = key(x));
+    });
+    Ok(keys)
+}
+
+/// A uint64 for each element of input 0.
+fn sort_keys(cx: &OpContext<'_>) -> OpResult<Tensor> {
+    let source = cx.input(0)?;
+    match source.dtype() {
+        DType::U64 => Ok(source.clone()),
+        DType::F32 | DType::F16 | DType::BF16 => map_keys(cx, source, |&x: &f32| float_key(x.into())),
+        DType::F64 => map_keys(cx, source, |&x| float_key(x)),
+        DType::String => {
+            let mut texts: Vec<&String> = source.as_slice()?.iter().collect();
+            texts.sort_unstable();
+            map_keys(cx, source, |x: &String| texts.partition_point(|&text| text < x) as u64)
+        }
+        _ => map_keys(cx, source, |&x: &i64| x as u64 ^ 1 << 63),
+    }
+}
+
+/// Leaves in `best` the `count` least keys and their positions, in order. Ties go to the earlier one.
+fn least(keys: impl Iterator<Item = u64>, count: usize, best: &mut Vec<(u64, usize)>) {
+    let trim = |best: &mut Vec<(u64, usize)>| {
+        let worst = best.select_nth_unstable(count - 1).1.0;
+        best.truncate(count);
+        worst
+    };
+    best.clear();
+    let mut bar = None;
+    for (position, key) in keys.enumerate() {
+        if bar.is_none_or(|bar| key < bar) {
+            best.push((key, position));
+            if best.len() == 2 * count + 8 {
+                bar = Some(trim(best));
+            }
+        }
+    }
+    trim(best);
+    best.sort_unstable();
+}
+
+struct TopK {
+    /// `None` if input 1 holds it.
+    count: Option<usize>,
+    axis: i64,
+    largest: bool,
+}
+
+impl TopK {
+    /// The axis and the outputs' shape.
+    fn plan(&self, inputs: &Inputs<'_>) -> OpResult<(usize, Shape)> {
+        let mut shape = shape_of(inputs)?;
+        let axis = resolve_axis(self.axis, shape.len(), &shape)?;
+        let count = match self.count {
+            Some(count) if !inputs.has_input(1) => count,
+            _ => usize::try_from(inputs.integer(1)?).map_err(|_| OpError::input(1, "is negative, expected a count"))?,
+        };
+        if count > shape[axis] {
+            return Err(bad_shape(0, &shape, format_args!("{count} or more on axis {axis}")));
+        }
+        shape[axis] = count;
+        Ok((axis, shape))
+    }
+}
+
+impl Op for TopK {
+    fn run(&self, cx: &mut OpContext<'_>) -> OpResult {
+        let (axis, shape) = self.plan(cx)?;
+        let (len, count, inner) = (cx.input(0)?.shape()[axis], shape[axis], product(&shape[axis + 1..]));
+        let (keys, flip) = (sort_keys(cx)?, if self.largest { u64::MAX } else { 0 });
+        let keys = keys.as_slice::<u64>()?;
+        let places = Places::new(cx, product(&shape), 1, |numbers| {
+            let block_len = count * inner;
+            cx.split_chunks(numbers, (PIECE_LEN / 4).div_ceil(len * inner) * block_len, |start, blocks| {
+                let mut best = Vec::new();
+                for (outer, block) in (start / block_len..).zip(blocks.chunks_mut(block_len)) {
+                    for column in 0..inner {
+                        let first = outer * len * inner + column;
+                        least((0..len).map(|at| keys[first + at * inner] ^ flip), count, &mut best);
+                        let ranks = block[column..].iter_mut().step_by(inner);
+                        ranks.zip(&best).for_each(|(y, (_, at))| *y = (first + at * inner) as i64);
+                    }
+                }
+            });
+            Ok(())
+        })?;
+        places.gather(cx, &shape)?;
+        produce(cx, 1, &shape, |_, positions: &mut [i64]| {
+            let numbers = places.numbers.as_slice::<i64>()?;
+            positions.iter_mut().zip(numbers).for_each(|(y, number)| *y = number / inner as i64 % len as i64);
+            Ok(())
+        })
+    }
+
+    fn infer(&self, cx: &mut ShapeContext<'_>) -> OpResult {
+        let (_, shape) = self.plan(cx)?;
+        cx.set_output(0, cx.input(0)?.dtype(), &shape);
+        cx.set_output(1, DType::I64, shape);
+        Ok(())
+    }
+}
+
+struct Unique {
+    axis: Option<i64>,
+    /// Whether the slices come in rising order, rather than as they first occur.
+    sorted: bool,
+}
+
+impl Op for Unique {
+    fn run(&self, cx: &mut OpContext<'_>) -> OpResult {
+        let (shape, keys) = (shape_of(cx)?, sort_keys(cx)?);
+        let keys = keys.as_slice::<u64>()?;
+        let axis = self.axis.map(|axis| resolve_axis(axis, shape.len(), &shape)).transpose()?;
+        let (len, inner) = axis.map_or((keys.len(), 1), |axis| (shape[axis], product(&shape[axis + 1..])));
+        let slice = |at: i64| keys.chunks((len * inner).max(1)).map(move |all| &all[at as usize * inner..][..inner]);
+
+        let mut order = cx.alloc(DType::I64, &[len])?;
+        let order = order.as_mut_slice::<i64>()?;
+        (0..).zip(&mut *order).for_each(|(at, y)| *y = at);
+        order.sort_unstable_by(|&a, &b| slice(a).cmp(slice(b)).then(a.cmp(&b)));
+        let mut groups: Vec<&[i64]> = order.chunk_by(|&a, &b| slice(a).eq(slice(b))).collect();
+        if !self.sorted {
+            groups.sort_unstable_by_key(|group| group[0]);
+        }
+
+        let firsts: Vec<i64> = groups.iter().map(|group| group[0]).collect();
+        take(cx, axis, &firsts)?;
+        cx.set_output(1, Tensor::from(firsts));
+        cx.set_output(3, Tensor::from(Vec::from_iter(groups.iter().map(|group| group.len() as i64))));
+        produce(cx, 2, &[len], |_, which: &mut [i64]| {
+            (0..).zip(&groups).for_each(|(number, group)| group.iter().for_each(|&at| which[at as usize] = number));
+            Ok(())
+        })
+    }
+}
