@@ -11,6 +11,9 @@ use ringmail_ops::{OpError, OpResult};
 
 use crate::run::{Role, Run};
 
+/// Workers take runs under way before new ones. So that a long loop keeps none out, one turn in this many queues as new.
+const TURNS_PER_YIELD: u64 = 64;
+
 impl Run {
     pub fn loop_of(&self, step: u32) -> &Loop {
         let kind = &self.program.net.ops[self.step(step).origin as usize].kind;
@@ -57,8 +60,9 @@ impl Run {
                     .zip(inputs)
                     .for_each(|(&slot, it)| unsafe { turn.frame.put(slot, it) });
                 turn.seed = turn_seed(self.seed, self.step(step).origin, turns.done());
+                let yields = (turns.done() + 1).is_multiple_of(TURNS_PER_YIELD);
                 turn.role = Role::Turn { parent: self.clone(), step, turns: Box::new(Mutex::new(Some(turns))) };
-                return turn.start_nested();
+                return if yields { turn.start(None, Run::submit) } else { turn.start_nested() };
             }
             Ok((None, turns)) => contain_panic(|| turns.finish(of)),
             Err(error) => Err(error),

@@ -258,7 +258,12 @@ impl<'m> Converter<'m> {
                 }
                 (Some(opset), op_type) => {
                     if let Some(op_type) = ["If", "Loop", "Scan"].into_iter().find(|&known| known == op_type) {
-                        return self.add_control(def, (op_type, opset), &attributes, scope, ops);
+                        // A body cannot read the outputs of its own node.
+                        let own: Vec<_> =
+                            outputs.iter().filter_map(|it| scope.blobs.remove_entry(it.as_str())).collect();
+                        let refusals = self.add_control(def, (op_type, opset), &attributes, scope, ops);
+                        scope.blobs.extend(own);
+                        return refusals;
                     }
                 }
             }
