@@ -15,6 +15,7 @@ mod math;
 mod reduction;
 mod sampling;
 mod shaping;
+mod signal;
 mod stylizer;
 #[cfg(test)]
 pub(crate) mod tests;
@@ -30,6 +31,7 @@ pub use math::arithmetic::{Arithmetic, BroadcastMode, Operator};
 pub use math::binary::Binary;
 pub use math::cast::{Cast, CastLike};
 pub use math::logic::{Compare, Detect, Where};
+pub use math::quantise::DynamicQuantise;
 pub use math::sums::{Scale, Sum};
 pub use math::unary::{ClampBetween, Unary};
 pub use reduction::reduce::{Reduce, Reduction};
@@ -52,6 +54,7 @@ pub(super) fn register(registry: &mut Registry) {
     reduction::register(registry);
     sampling::register(registry);
     shaping::register(registry);
+    signal::register(registry);
     stylizer::register(registry);
     training::register(registry);
 }

@@ -7,6 +7,7 @@ mod argmax_pool;
 mod attention;
 mod conv;
 pub mod fused;
+mod gated;
 mod images;
 mod integer_conv;
 mod integer_product;
@@ -30,6 +31,7 @@ pub(super) fn register(registry: &mut Registry) {
     argmax_pool::register(registry);
     attention::register(registry);
     conv::register(registry);
+    gated::register(registry);
     integer_conv::register(registry);
     integer_product::register(registry);
     norm::register(registry);

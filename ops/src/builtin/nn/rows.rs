@@ -8,7 +8,7 @@ use crate::builtin::general::checks::{bad_arg, product, resolve_axis};
 use crate::kernels::gate::Gate;
 use crate::kernels::rows::{Choice, RowNorm};
 use crate::kernels::team::Team;
-use crate::{ArgKind, Inputs, Op, OpContext, OpResult, Registry, Schema, ShapeContext};
+use crate::{ArgKind, Args, Inputs, Op, OpContext, OpResult, Registry, Schema, ShapeContext};
 
 pub(super) fn register(registry: &mut Registry) {
     for (name, centres, schema) in [
@@ -32,11 +32,7 @@ pub(super) fn register(registry: &mut Registry) {
 
     let unary = |summary| Schema::new(1..=1, 1..=1).summary(summary).pure();
     let gelu = unary("Multiplies each element by the normal distribution's probability of a lower one.");
-    registry.add("Gelu", gelu.arg("approximate", ArgKind::Text), |spec| match spec.args.text("approximate")? {
-        None | Some("none") => Ok(Gelu(Gate::GELU)),
-        Some("tanh") => Ok(Gelu(Gate::GELU_TANH)),
-        Some(other) => Err(bad_arg("approximate", format_args!("{other:?}"), "\"none\" or \"tanh\"")),
-    });
+    registry.add("Gelu", gelu.arg("approximate", ArgKind::Text), |spec| gelu_arg(spec.args).map(Gelu));
 
     for (name, choice, summary) in [
         ("SoftmaxAlong", Choice::Probabilities, "Turns scores into probabilities, along `axis`."),
@@ -102,6 +98,15 @@ impl Op for LayerNorm {
         let (.., reduced) = self.plan(cx)?;
         (1..=2).for_each(|index| cx.set_output(index, DType::F32, &reduced));
         cx.set_output_like(0, 0)
+    }
+}
+
+/// The form of GELU that the `approximate` argument names.
+pub(super) fn gelu_arg(args: &Args) -> OpResult<Gate> {
+    match args.text("approximate")? {
+        None | Some("none") => Ok(Gate::GELU),
+        Some("tanh") => Ok(Gate::GELU_TANH),
+        Some(other) => Err(bad_arg("approximate", format_args!("{other:?}"), "\"none\" or \"tanh\"")),
     }
 }
 

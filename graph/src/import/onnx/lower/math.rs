@@ -1,8 +1,9 @@
-//! Element-wise maths, comparisons, casts and reductions.
+//! Element-wise maths, comparisons, casts, reductions and quantisation.
 
 use ringmail_devices::DType;
 
 use super::{Lowered, Node, Rule, keeping, rule, same};
+use crate::import::onnx::missing::Refusal;
 
 pub(super) const RULES: &[Rule] = &[
     rule("Abs", 6, same),
@@ -45,6 +46,8 @@ pub(super) const RULES: &[Rule] = &[
     rule("Celu", 12, |node| keeping(node, &["alpha"])),
     rule("Swish", 24, |node| keeping(node, &["alpha"])),
     rule("Shrink", 9, |node| keeping(node, &["bias", "lambd"])),
+    rule("SwiGLU", 28, |node| keeping(node, &["alpha"])),
+    rule("GeGLU", 29, |node| keeping(node, &["approximate"])),
     rule("PRelu", 7, |_| Ok("Leak")),
     rule("Clip", 6, clip),
     // Arithmetic on several tensors.
@@ -93,6 +96,22 @@ pub(super) const RULES: &[Rule] = &[
     rule("ReduceLogSumExp", 1, reduce),
     rule("ArgMax", 1, find_extreme),
     rule("ArgMin", 1, find_extreme),
+    rule("CumSum", 11, |node| keeping(node, &["exclusive", "reverse"])),
+    rule("CumProd", 26, |node| keeping(node, &["exclusive", "reverse"])),
+    rule("LogCumSumExp", 29, |node| keeping(node, &["axis"])),
+    rule("LpNormalization", 1, |node| keeping(node, &["axis", "p"])),
+    rule("MeanVarianceNormalization", 9, |node| keeping(node, &["axes", "epsilon"])),
+    rule("NegativeLogLikelihoodLoss", 12, |node| keeping(node, &["reduction", "ignore_index"])),
+    rule("SoftmaxCrossEntropyLoss", 12, |node| keeping(node, &["reduction", "ignore_index"])),
+    rule("Einsum", 12, |node| keeping(node, &["equation"])),
+    rule("Det", 11, same),
+    // Quantisation.
+    rule("QuantizeLinear", 10, quantise),
+    rule("DequantizeLinear", 10, dequantise),
+    rule("DynamicQuantizeLinear", 11, |node| {
+        node.pad_outputs(3);
+        same(node)
+    }),
 ];
 
 fn clip(node: &mut Node<'_>) -> Lowered {
@@ -125,4 +144,38 @@ fn reduce(node: &mut Node<'_>) -> Lowered {
 fn find_extreme(node: &mut Node<'_>) -> Lowered {
     node.set("axis", 0);
     keeping(node, &["axis", "keepdims", "select_last_index"])
+}
+
+/// The type that an attribute names, unless it is absent or zero.
+fn optional_type(node: &Node<'_>, name: &str) -> Result<Option<DType>, Refusal> {
+    if node.int(name)? == Some(0) { Ok(None) } else { node.dtype(name) }
+}
+
+fn quantise(node: &mut Node<'_>) -> Lowered {
+    // It bears only on 8-bit floats, which are refused.
+    node.ignore(&["saturate"]);
+    require_float32(node, "precision")?;
+    if let Some(to) = optional_type(node, "output_dtype")? {
+        node.set("to", to.name());
+    }
+    keeping(node, &["axis", "block_size"])
+}
+
+fn dequantise(node: &mut Node<'_>) -> Lowered {
+    require_float32(node, "output_dtype")?;
+    keeping(node, &["axis", "block_size"])
+}
+
+/// Refuses an attribute that names a type which is not held as float32.
+pub(super) fn require_float32(node: &Node<'_>, name: &str) -> Result<(), Refusal> {
+    match optional_type(node, name)? {
+        None | Some(DType::F32) => Ok(()),
+        Some(_) => Err(node.refuse_value(name)),
+    }
+}
+
+/// Makes an attribute that names a type, if the node has it, our op's argument `dtype`.
+pub(super) fn keep_type(node: &mut Node<'_>, name: &str) -> Result<(), Refusal> {
+    node.dtype(name)?.into_iter().for_each(|dtype| node.set("dtype", dtype.name()));
+    Ok(())
 }

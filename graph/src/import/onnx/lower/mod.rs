@@ -7,7 +7,9 @@ mod layers;
 mod math;
 mod node;
 mod products;
+mod random;
 mod shaping;
+mod signal;
 mod values;
 
 use std::collections::HashMap;
@@ -54,7 +56,8 @@ fn keeping(node: &mut Node<'_>, attributes: &[&str]) -> Lowered {
 pub(super) type Rules = HashMap<&'static str, Rule>;
 
 pub(super) fn rules() -> Rules {
-    let families = [values::RULES, math::RULES, shaping::RULES, products::RULES, layers::RULES];
+    let families =
+        [values::RULES, math::RULES, random::RULES, signal::RULES, shaping::RULES, products::RULES, layers::RULES];
     families.into_iter().flatten().map(|rule| (rule.op_type, *rule)).collect()
 }
 

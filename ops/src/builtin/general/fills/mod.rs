@@ -6,7 +6,7 @@ mod random;
 
 use std::ops::RangeInclusive;
 
-use ringmail_devices::Shape;
+use ringmail_devices::{DType, Shape};
 
 use super::checks::{counts_arg, refuse_beside_input, sized};
 use crate::{ArgKind, Inputs, OpError, OpResult, OpSpec, Registry, Schema};
@@ -30,6 +30,8 @@ enum FillShape {
     FromInput {
         elements: bool,
         extra: Shape,
+        /// Whether the input must be float32, for an output that is to have its type.
+        is_float: bool,
     },
 }
 
@@ -42,7 +44,11 @@ impl FillShape {
             if !shape.is_empty() {
                 refuse_beside_input(spec.args, "shape")?;
             }
-            return Ok(FillShape::FromInput { elements, extra });
+            return Ok(FillShape::FromInput {
+                elements,
+                extra,
+                is_float: spec.args.flag("input_is_float")? == Some(true),
+            });
         }
         if elements || !extra.is_empty() {
             return Err(OpError::new("has no input, which `extra_shape` and `input_as_shape` need"));
@@ -53,7 +59,10 @@ impl FillShape {
     fn resolve(&self, inputs: &Inputs<'_>) -> OpResult<Shape> {
         match self {
             FillShape::Fixed(shape) => Ok(Shape::from_slice(shape)),
-            FillShape::FromInput { elements, extra } => {
+            FillShape::FromInput { elements, extra, is_float } => {
+                if *is_float {
+                    inputs.input_of(0, DType::F32)?;
+                }
                 let mut shape = if *elements { inputs.counts(0)? } else { Shape::from_slice(inputs.input(0)?.shape()) };
                 shape.extend_from_slice(extra);
                 sized(shape)

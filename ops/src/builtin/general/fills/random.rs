@@ -13,7 +13,9 @@ use crate::builtin::general::kernels::{PIECE_LEN, produce, seeded_rng};
 use crate::{ArgKind, Op, OpContext, OpError, OpResult, OpSpec, Registry};
 
 pub(super) fn register(registry: &mut Registry) {
-    let uniform = |summary, kind| fill_schema(0..=3, summary).arg("min", kind).arg("max", kind);
+    let uniform = |summary, kind| {
+        fill_schema(0..=3, summary).arg("min", kind).arg("max", kind).arg("input_is_float", ArgKind::Int)
+    };
     registry.add("UniformFill", uniform("Draws floats evenly from `min` to `max`.", ArgKind::Float), |spec| {
         UniformFill::new(spec, spec.args.float("min")?.unwrap_or(0.0), spec.args.float("max")?.unwrap_or(1.0))
     });
@@ -26,7 +28,7 @@ pub(super) fn register(registry: &mut Registry) {
         UniformFill::new(spec, bound("min", 0)?, bound("max", 1)?)
     });
 
-    let gaussian = fill_schema(0..=1, "Draws floats from a normal distribution.");
+    let gaussian = fill_schema(0..=1, "Draws floats from a normal distribution.").arg("input_is_float", ArgKind::Int);
     registry.add("GaussianFill", gaussian.arg("mean", ArgKind::Float).arg("std", ArgKind::Float), |spec| {
         let normal = normal_arg(spec.args, spec.args.float("mean")?.unwrap_or(0.0), "std", 1.0)?;
         Ok(FloatFill { shape: FillShape::new(spec)?, spread: Spread::Normal(normal) })

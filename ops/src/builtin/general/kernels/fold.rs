@@ -62,7 +62,7 @@ fn fold_short_row<T: Copy>(row: &[T], empty: T, map: impl Fn(T) -> T, join: impl
 
 /// Fills `output`, which starts at place `first`, with the `join` of the `map` of each line. No line is empty.
 #[inline(always)]
-pub(crate) fn fold_lines<T: Copy>(
+fn fold_lines<T: Copy>(
     (source, around, first): (&[T], Around, usize),
     mut output: &mut [T],
     empty: T,
@@ -105,7 +105,7 @@ pub(crate) enum Fold {
 }
 
 /// `ln(exp(a) + exp(b))`, with no overflow.
-pub(crate) fn log_add_exp(a: f64, b: f64) -> f64 {
+fn log_add_exp(a: f64, b: f64) -> f64 {
     if a == b { a + std::f64::consts::LN_2 } else { larger(a, b) + (-(a - b).abs()).exp().ln_1p() }
 }
 
@@ -138,20 +138,24 @@ impl Fold {
         });
     }
 
+    /// How two results become one.
+    pub(crate) fn join_doubles(self) -> fn(f64, f64) -> f64 {
+        match self {
+            Fold::Sum | Fold::SumAbs | Fold::SumSquares => |a, b| a + b,
+            Fold::Product => |a, b| a * b,
+            Fold::Max => larger,
+            Fold::Min => smaller,
+            Fold::LogSumExp => log_add_exp,
+        }
+    }
+
     pub(crate) fn of_doubles(self, lines: (&[f64], Around, usize), output: &mut [f64]) {
         let map: fn(f64) -> f64 = match self {
             Fold::SumAbs => f64::abs,
             Fold::SumSquares => |x| x * x,
             _ => |x| x,
         };
-        let join: fn(f64, f64) -> f64 = match self {
-            Fold::Sum | Fold::SumAbs | Fold::SumSquares => |a, b| a + b,
-            Fold::Product => |a, b| a * b,
-            Fold::Max => larger,
-            Fold::Min => smaller,
-            Fold::LogSumExp => log_add_exp,
-        };
-        fold_lines(lines, output, self.empty().into(), map, join);
+        fold_lines(lines, output, self.empty().into(), map, self.join_doubles());
     }
 
     /// The result for no integers of a type with these limits.

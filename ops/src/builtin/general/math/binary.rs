@@ -54,7 +54,7 @@ pub(super) fn common_shape(inputs: &Inputs<'_>) -> OpResult<Shape> {
 }
 
 /// `function` of two tensors in `wide`, which is one of the types that [`wide_type`] gives.
-pub(super) fn combine_as(
+pub(crate) fn combine_as(
     cx: &OpContext<'_>,
     function: BinaryFunction,
     wide: DType,

@@ -4,6 +4,8 @@ pub(super) mod arithmetic;
 pub(super) mod binary;
 pub(super) mod cast;
 pub(super) mod logic;
+pub(super) mod quantise;
+mod sampling;
 pub(super) mod sums;
 pub(super) mod unary;
 
@@ -16,6 +18,8 @@ pub(super) fn register(registry: &mut Registry) {
     binary::register(registry);
     cast::register(registry);
     logic::register(registry);
+    quantise::register(registry);
+    sampling::register(registry);
     sums::register(registry);
     unary::register(registry);
 }

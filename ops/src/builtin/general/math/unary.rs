@@ -7,6 +7,7 @@ use crate::builtin::general::kernels::pairwise::{larger, smaller};
 use crate::builtin::general::kernels::unary::UnaryFunction;
 use crate::builtin::general::kernels::wide::{Class, as_type, set_output_as, single_as, wide_type};
 use crate::builtin::nn::map_first;
+use crate::kernels::pointwise::Clamp;
 use crate::kernels::team::Team;
 use crate::{ArgKind, Inputs, Op, OpContext, OpResult, Registry, Schema, ShapeContext};
 
@@ -125,6 +126,15 @@ impl ClampBetween {
         (1..3)
             .filter(|&index| inputs.has_input(index))
             .try_for_each(|index| inputs.input_sized(index, dtype, 1).map(drop))
+    }
+
+    /// The range for floats, if these inputs, of which any may be absent, suit as its bounds.
+    pub(crate) fn float_bounds(inputs: &Inputs<'_>, indexes: impl Iterator<Item = usize>) -> Option<Clamp> {
+        let mut bounds = [f32::MIN, f32::MAX];
+        for (bound, index) in bounds.iter_mut().zip(indexes).filter(|&(_, index)| inputs.has_input(index)) {
+            *bound = inputs.single(index).ok()?;
+        }
+        Some(Clamp { low: bounds[0], high: bounds[1] })
     }
 
     /// The bounds as `T`, with defaults for those that are absent.

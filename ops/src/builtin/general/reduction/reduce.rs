@@ -1,10 +1,11 @@
 //! `ReduceSum`, `ReduceMean`, `ReduceMax` and the like.
 
-use ringmail_devices::{DType, Element, Shape, Tensor};
+use ringmail_devices::{DType, Element, Layout, Shape, Tensor, TensorInternals};
 use smallvec::SmallVec;
 
 use crate::builtin::general::checks::{product, refuse_beside_input, resolve_axis};
 use crate::builtin::general::kernels::fold::{Around, Fold};
+use crate::builtin::general::kernels::strided::{Strided, select};
 use crate::builtin::general::kernels::wide::{Class, as_type, integer_limits, set_output_as, wide_type};
 use crate::simd::Level;
 use crate::{ArgKind, Inputs, Op, OpContext, OpResult, Registry, Schema, ShapeContext};
@@ -144,6 +145,22 @@ impl Job<'_> {
         Ok(output)
     }
 
+    /// The result in the standard layout, for a source that has its channels last.
+    fn run_channels_last(&self, cx: &OpContext<'_>) -> OpResult<Tensor> {
+        let (mut stored, mut reduced) = (Shape::from_slice(self.source.shape()), Reduced::from_slice(self.reduced));
+        stored[1..].rotate_left(1);
+        reduced[1..].rotate_left(1);
+        let result = Job { source: &self.source.reshape(&stored)?, reduced: &reduced, ..*self }.run(cx)?;
+        let (left, last) = (reduced_shape(&stored, &reduced, true), stored.len() - 1);
+        let matrices = [left[0], product(&left[1..last]), left[last]];
+        if matrices[1..].contains(&1) {
+            return Ok(result);
+        }
+        let mut standard = cx.alloc(result.dtype(), self.shape)?;
+        select(cx, &result, Strided::transposed(&matrices, &[0, 2, 1]), &mut standard)?;
+        Ok(standard)
+    }
+
     /// The result, in a type that may be wider than the source's.
     pub(super) fn run(&self, cx: &OpContext<'_>) -> OpResult<Tensor> {
         use Reduction::*;
@@ -173,6 +190,8 @@ impl Job<'_> {
 }
 
 /// An op that reduces some axes of input 0 to one element. An input 1 lists them in place of `axes`.
+///
+/// It reads either layout, and writes the standard one.
 #[derive(Clone, Debug)]
 pub struct Reduce {
     /// What it makes of the elements.
@@ -187,7 +206,7 @@ pub struct Reduce {
 
 impl Reduce {
     /// Which axes of input 0 are reduced.
-    pub(crate) fn reduced_axes(&self, inputs: &Inputs<'_>) -> OpResult<Reduced> {
+    fn reduced_axes(&self, inputs: &Inputs<'_>) -> OpResult<Reduced> {
         let takes_bools = matches!(self.reduction, Reduction::Max | Reduction::Min);
         let shape = if takes_bools { Class::NumberOrBool } else { Class::Number }.input(inputs, 0)?.shape();
         let listed: Option<SmallVec<[i64; 8]>> =
@@ -203,7 +222,8 @@ impl Op for Reduce {
     fn run(&self, cx: &mut OpContext<'_>) -> OpResult {
         let (reduced, source) = (self.reduced_axes(cx)?, cx.input(0)?);
         let (dtype, shape) = (source.dtype(), reduced_shape(source.shape(), &reduced, self.keep_dims));
-        let result = Job { reduction: self.reduction, source, reduced: &reduced, shape: &shape }.run(cx)?;
+        let job = Job { reduction: self.reduction, source, reduced: &reduced, shape: &shape };
+        let result = if source.layout() == Layout::ChannelsLast { job.run_channels_last(cx) } else { job.run(cx) }?;
         set_output_as(cx, 0, result, dtype)
     }
 

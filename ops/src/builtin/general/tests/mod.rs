@@ -1,6 +1,7 @@
 //! Tests of the general ops.
 
 pub(crate) mod case;
+mod math;
 pub(crate) mod properties;
 mod random;
 pub(crate) mod tables;

@@ -17,7 +17,7 @@ pub(crate) fn shapes(rng: &mut Pcg64Mcg) -> Vec<Vec<usize>> {
 }
 
 /// The tensor whose element at each index is `element(index)`.
-fn tabulate(shape: &[usize], element: impl Fn(&[usize]) -> f32) -> Tensor {
+pub(super) fn tabulate(shape: &[usize], element: impl Fn(&[usize]) -> f32) -> Tensor {
     let mut index = vec![0; shape.len()];
     let elements = (0..shape.iter().product()).map(|mut rest: usize| {
         for axis in (0..shape.len()).rev() {
@@ -29,12 +29,12 @@ fn tabulate(shape: &[usize], element: impl Fn(&[usize]) -> f32) -> Tensor {
 }
 
 /// The element at an index, under NumPy's broadcasting.
-fn at(tensor: &Tensor, index: &[usize]) -> f32 {
+pub(super) fn at(tensor: &Tensor, index: &[usize]) -> f32 {
     let index = &index[index.len() - tensor.shape().len()..];
     tensor.as_slice().unwrap()[tensor.shape().iter().zip(index).fold(0, |flat, (len, at)| flat * len + at % len)]
 }
 
-fn noise(shape: &[usize], rng: &mut Pcg64Mcg) -> Tensor {
+pub(super) fn noise(shape: &[usize], rng: &mut Pcg64Mcg) -> Tensor {
     let elements = (0..shape.iter().product::<usize>()).map(|_| rng.random_range(0.5f32..9.0));
     Tensor::new(shape, elements.collect()).unwrap()
 }
