@@ -3,6 +3,7 @@
 //! `docs/kernels.md` lists them. Which ops can be fused or take channels-last tensors is up to
 //! [`ringmail_ops::builtin::nn::fused`]; this module decides where the waits of the net allow it.
 
+mod elementwise;
 mod fuse;
 mod layout;
 #[cfg(test)]
@@ -19,6 +20,7 @@ use crate::ir::{Action, Ids, Ir, Node, NodeId, VersionId};
 pub fn rewrite(ir: &mut Ir) {
     drop_unused_outputs(ir);
     fuse::fuse(ir);
+    elementwise::fuse_chains(ir);
     layout::keep_channels_last(ir);
 }
 

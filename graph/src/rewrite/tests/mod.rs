@@ -1,5 +1,6 @@
 //! A rewritten net must give what the net as written gives, errors included.
 
+mod elementwise;
 mod examples;
 mod random;
 

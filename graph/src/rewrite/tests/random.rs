@@ -2,10 +2,10 @@
 
 use super::*;
 
-struct Dice(u64);
+pub(super) struct Dice(pub u64);
 
 impl Dice {
-    fn below(&mut self, count: usize) -> usize {
+    pub fn below(&mut self, count: usize) -> usize {
         self.0 = mix_seed(self.0, 0);
         (self.0 % count as u64) as usize
     }
@@ -23,7 +23,7 @@ fn add_layer(
     let pair = if dice.below(2) == 0 { [x, other] } else { [other, x] };
     let window = [("kernel", 3.into()), ("pad", 1.into())];
     // The kinds that fuse into a convolution come up more often.
-    let kind = if dice.below(3) == 0 { 6 + dice.below(8) } else { dice.below(20) };
+    let kind = if dice.below(3) == 0 { 6 + dice.below(8) } else { dice.below(24) };
     let y = match kind {
         0..=4 => {
             let outputs = [1, 5, 16, channels][dice.below(4)];
@@ -54,6 +54,24 @@ fn add_layer(
             let args = [&window[..], &[("group", Arg::Int(channels as i64))]].concat();
             net.op(["Conv", "ConvTranspose"][dice.below(2)], &[x, weights], &args)
         }
+        19 => {
+            let gate = net.op(["Sigmoid", "HardSigmoid", "Erf"][dice.below(3)], &[x], &[]);
+            net.op(["Mul", "Max"][dice.below(2)], &[other, gate], &[])
+        }
+        20 => {
+            let [low, high] = [-1.0, 1.0].map(|middle| net.given(&[], true, |value| value + middle));
+            net.op("Clamp", &[x, low, high][..1 + dice.below(3)], &[])
+        }
+        21 => {
+            let slopes = net.weight(&[channels, 1, 1]);
+            net.op("Leak", &[x, slopes], &[])
+        }
+        22 => {
+            let axes = [vec![2, 3], vec![1], vec![3]][dice.below(3)].clone();
+            let means = net.op("ReduceMean", &[x], &[("axes", Arg::Ints(axes))]);
+            let gate = net.op("HardSwish", &[means], &[]);
+            net.op("Mul", &[gate, x], &[])
+        }
         _ => net.op("Clip", &[x], &[("min", (-0.5).into()), ("max", 0.75.into())]),
     };
     (y, channels)
@@ -65,9 +83,10 @@ fn random_nets_keep_their_waits_and_answers() {
     for seed in 0..400 {
         let (mut net, mut dice) = (Builder::default(), Dice(seed));
         let mut images = vec![(net.input(&[2, 5, 3, 4]), 5)];
-        for id in 0..14 {
+        for _ in 0..14 {
             let from = if dice.below(4) == 0 { dice.below(images.len()) } else { images.len() - 1 };
             images.push(add_layer(&mut net, &mut dice, images[from], &images));
+            let id = net.ir.nodes.len() - 1;
             let node = &mut net.ir.nodes[id];
             let last_output = node.outputs[node.outputs.len() - 1];
             match dice.below(16) {

@@ -85,7 +85,7 @@ impl Op for FusedConv {
             tensor.is_ok_and(|tensor| Images::of(tensor, order).is_interleaved())
         });
         let done = members + usize::from(residual.is_some());
-        let clamp = self.sequence.clamp_at(done);
+        let clamp = self.sequence.clamp_among(cx, done);
 
         let (result, residual) = match residual.map(|index| (index, cx.take_input(index))) {
             Some((_, Some(taken))) => (taken, Residual::InPlace),

@@ -6,12 +6,15 @@ use std::sync::Arc;
 use ringmail_devices::{DType, Layout, Shape, Tensor, TensorInternals, Value, ValueInternals};
 use smallvec::SmallVec;
 
+use super::chain::Chain;
 use super::channels::FusedNorm;
 use super::conv::FusedConv;
 use super::downcast;
 use super::sequence::value_or_unset;
 use crate::builtin::general::checks::product;
-use crate::builtin::general::{Arithmetic, Binary, BroadcastMode, ClampBetween, Concat, Dropout, Scale, Sum, Unary};
+use crate::builtin::general::{
+    Arithmetic, Binary, BroadcastMode, ClampBetween, Concat, Dropout, Reduce, Scale, Sum, Unary,
+};
 use crate::builtin::nn::activation::PRelu;
 use crate::builtin::nn::conv::Conv;
 use crate::builtin::nn::images::{Images, Order};
@@ -41,7 +44,11 @@ impl LayoutAware {
         if let Some(fused) = downcast::<FusedNorm>(op) {
             return fused.sequence.awareness(fused.order);
         }
+        if downcast::<Chain>(op).is_some() {
+            return Some(LayoutAware { starts: false, also_reads: 1..usize::MAX, replacement: None });
+        }
         let order = (Unary::of(op).map(|_| Order::Nchw))
+            .or_else(|| downcast::<Reduce>(op).map(|_| Order::Nchw))
             .or_else(|| downcast::<ClampBetween>(op).map(|_| Order::Nchw))
             .or_else(|| downcast::<Pool>(op).map(|op| op.order))
             .or_else(|| downcast::<PRelu>(op).map(|op| op.order))

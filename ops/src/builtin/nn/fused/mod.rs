@@ -3,6 +3,7 @@
 //! Rewrites see no shapes, so each of these falls back on the ops that it stands for wherever its fast path does not
 //! apply. Those then also give the errors.
 
+mod chain;
 mod channels;
 mod conv;
 mod layout;
@@ -11,6 +12,7 @@ mod sequence;
 
 use std::any::Any;
 
+pub use chain::{Chain, Source};
 pub use layout::{LayoutAware, ToStandard};
 pub use sequence::{Fused, Operand, Sequence};
 

@@ -10,14 +10,14 @@ use super::conv::FusedConv;
 use super::downcast;
 use super::layout::{LayoutAware, to_standard};
 use super::product::FusedProduct;
-use crate::builtin::general::{Arithmetic, BroadcastMode, Operator, Sum};
+use crate::builtin::general::{Arithmetic, BroadcastMode, ClampBetween, Operator, Sum};
 use crate::builtin::nn::activation::Activation;
 use crate::builtin::nn::conv::Conv;
 use crate::builtin::nn::images::Order;
 use crate::builtin::nn::norm::BatchNorm;
 use crate::builtin::nn::product::FullyConnected;
 use crate::kernels::pointwise::{Clamp, Function};
-use crate::{ContextInternals, Op, OpContext, OpErrorInternals, OpResult, exec};
+use crate::{ContextInternals, Inputs, Op, OpContext, OpErrorInternals, OpResult, exec};
 
 /// Keeps the work of looking for sequences linear in the size of the net.
 const MOST_MEMBERS: usize = 8;
@@ -45,7 +45,8 @@ pub(super) enum Role {
     PerChannel(Arithmetic),
     /// Adds a tensor that is likely to have the same shape.
     Residual,
-    Clamp(Clamp),
+    /// Without a range, its other inputs are the bounds.
+    Clamp(Option<Clamp>),
 }
 
 #[derive(Clone)]
@@ -109,7 +110,7 @@ impl Sequence {
         let is_constant = operands.iter().all(|operand| matches!(operand, Operand::Carried | Operand::Constant));
         let fits = match (first, &last.role, &role) {
             (_, Role::Clamp(_), _) => false,
-            (_, _, Role::Clamp(_)) => true,
+            (_, _, Role::Clamp(range)) => range.is_some() || matches!(first, Role::Conv(_)),
             (Role::Product(_), ..) | (_, Role::Residual, _) => false,
             (_, _, Role::Residual) => matches!(first, Role::Conv(_)),
             // Folding in values that change would have constant weights packed again in each run.
@@ -150,7 +151,15 @@ impl Sequence {
     }
 
     pub(super) fn clamp_at(&self, position: usize) -> Option<Clamp> {
-        if let Role::Clamp(clamp) = self.members.get(position)?.role { Some(clamp) } else { None }
+        if let Role::Clamp(clamp) = self.members.get(position)?.role { clamp } else { None }
+    }
+
+    /// As [`clamp_at`](Self::clamp_at), also for a member whose bounds are among these inputs.
+    pub(super) fn clamp_among(&self, inputs: &Inputs<'_>, position: usize) -> Option<Clamp> {
+        match self.members.get(position)? {
+            Member { role: Role::Clamp(None), others, .. } => ClampBetween::float_bounds(inputs, others.clone()),
+            _ => self.clamp_at(position),
+        }
     }
 
     /// How a fused op for images of this order deals with layouts.
@@ -189,7 +198,10 @@ pub(super) fn value_or_unset(cx: &OpContext<'_>, index: usize) -> Value {
 
 fn role_after_first(op: &dyn Op, operands: &[Operand], carried: usize) -> Option<Role> {
     if let Some(&Activation(Function::Clamp(clamp))) = downcast(op) {
-        return Some(Role::Clamp(clamp));
+        return Some(Role::Clamp(Some(clamp)));
+    }
+    if downcast::<ClampBetween>(op).is_some() {
+        return (carried == 0).then_some(Role::Clamp(None));
     }
     if let Some(&norm) = downcast::<BatchNorm>(op) {
         return (carried == 0).then_some(Role::Norm(norm));
