@@ -39,8 +39,8 @@ fn a_bad_net_is_refused_with_the_place_and_what_was_expected() {
             "cannot fetch `outt`: the net has no such blob; the nearest name is `out`",
         ),
         (
-            r#"op { type: "If" input: "x" arg { name: "then_net" n { op { type: "Spn" } } } }"#,
-            "op 0 (If), then_net: op 0 (Spn): unknown op type `Spn`; the nearest is `Spin`",
+            r#"op { type: "If" input: "x" arg { name: "then_net" n { op { type: "Spinn" } } } }"#,
+            "op 0 (If), then_net: op 0 (Spinn): unknown op type `Spinn`; the nearest is `Spin`",
         ),
         (
             r#"type: "async_simple" op { type: "Spin" name: "a" } op { type: "Spin" name: "b" device_option { device_type: 1 } }"#,

@@ -49,7 +49,7 @@ fn steps_in_front_of_a_convolution_are_one_exact_pass() {
 
 #[test]
 fn images_keep_their_layout_through_pools_joins_and_gates() {
-    assert_nodes(&[&[], &[0], &[1], &[2], &[3], &[4], &[5], &[6], &[7], &[], &[], &[8, 9]], |net, x| {
+    assert_nodes(&[&[], &[0], &[1], &[2], &[3], &[4, 5], &[6], &[7], &[], &[], &[8, 9]], |net, x| {
         let y = net.conv(x, [16, 3], 1);
         let y = net.op("Concat", &[x, y], &[]);
         let y = net.op("LRN", &[y], &[("size", 3.into()), ("alpha", 1.0.into()), ("beta", 0.75.into())]);

@@ -6,7 +6,6 @@ use super::{Lowered, Node, Rule, keeping, rule, same};
 pub(super) const RULES: &[Rule] = &[
     rule("Dropout", 7, dropout),
     rule("RandomUniform", 1, uniform),
-    rule("RandomUniformLike", 1, uniform),
     rule("RandomNormal", 1, normal),
     rule("RandomNormalLike", 1, normal),
     rule("Bernoulli", 15, |node| require_float32(node, "dtype").and_then(|()| same(node))),
