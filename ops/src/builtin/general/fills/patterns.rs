@@ -54,9 +54,7 @@ impl Op for Range {
             (0i64..).zip(output.as_mut_slice()?).for_each(|(at, y)| *y = start.wrapping_add(at.wrapping_mul(step)));
         } else {
             let [start, limit, step] = [start.as_slice::<f64>()?[0], limit.as_slice()?[0], step.as_slice()?[0]];
-            // The distance has the inputs' precision, so that 0.1 to 1.1 is as long as 0 to 1.
-            let distance = if dtype == F64 { limit - start } else { f64::from((limit - start) as f32) };
-            let count = (step != 0.0).then(|| (distance / step).ceil()).ok_or_else(no_step)?;
+            let count = (step != 0.0).then(|| ((limit - start) / step).ceil()).ok_or_else(no_step)?;
             output = cx.alloc(wide, &[count as usize])?;
             (0i64..).zip(output.as_mut_slice()?).for_each(|(at, y)| *y = start + at as f64 * step);
         }
