@@ -48,6 +48,19 @@ pub(crate) fn is_nan<T: PartialOrd>(value: &T) -> bool {
     value != value
 }
 
+// Choosing to leave an element as it is would become a masked store, which some processors take ten times as long over.
+
+#[inline(always)]
+pub(super) fn leak(value: f32, slope: f32) -> f32 {
+    value * if value < 0.0 { slope } else { 1.0 }
+}
+
+/// `value`, or NaN if `other` is.
+#[inline(always)]
+fn spoilt_by(other: f32, value: f32) -> f32 {
+    f32::from_bits(value.to_bits() | if other.is_nan() { u32::MAX } else { 0 })
+}
+
 #[inline(always)]
 fn power(base: f32, exponent: f32) -> f32 {
     match exponent {
@@ -109,9 +122,9 @@ impl BinaryFunction {
             (Sub, _) => apply_run(output, left, right, |a, b| a - b),
             (Mul, _) => apply_run(output, left, right, |a, b| a * b),
             (Div, _) => apply_run(output, left, right, |a, b| a / b),
-            (Min, _) => apply_run(output, left, right, smaller),
-            (Max, _) => apply_run(output, left, right, larger),
-            (Leak, _) => apply_run(output, left, right, |a, b| if a < 0.0 { a * b } else { a }),
+            (Min, _) => apply_run(output, left, right, |a, b| spoilt_by(b, if b < a { b } else { a })),
+            (Max, _) => apply_run(output, left, right, |a, b| spoilt_by(b, if b > a { b } else { a })),
+            (Leak, _) => apply_run(output, left, right, leak),
             (_, Operand::Apart([2.0])) => apply_run(output, left, Operand::Apart(&[2.0]), power),
             (_, Operand::Apart([3.0])) => apply_run(output, left, Operand::Apart(&[3.0]), power),
             _ => apply_run(output, left, Operand::Apart(&[0.5]), power),

@@ -3,6 +3,7 @@
 use rten_simd::SimdUnaryOp;
 use rten_vecmath as vecmath;
 
+use super::pairwise::leak;
 use super::wide::Class;
 use crate::kernels::pointwise::{Clamp as Limits, Function};
 use crate::simd::{Level, dispatch};
@@ -175,7 +176,7 @@ impl UnaryFunction {
             HardSwish => each(values, |x| x * unit.apply_one(x * (1.0 / 6.0) + 0.5)),
             HardSigmoid { alpha, beta } => each(values, |x| unit.apply_one(x * alpha + beta)),
             Clamp { low, high } => each(values, |x| Limits { low, high }.apply_one(x)),
-            LeakyRelu { alpha } => each(values, |x| if x < 0.0 { x * alpha } else { x }),
+            LeakyRelu { alpha } => each(values, |x| leak(x, alpha)),
             _ => each(values, |x| self.of_float(x.into()) as f32),
         }
     }
