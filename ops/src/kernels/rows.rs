@@ -110,7 +110,7 @@ impl Choice {
                 softmax(team, len, pass);
                 return Ok(());
             }
-            Choice::LogProbabilities => |row| _ = rten_vecmath::LogSoftmax::new_mut(row).dispatch(),
+            Choice::LogProbabilities => log_softmax,
             Choice::Winner => |row| {
                 let beats = |new: f32, old: f32| new > old || new.is_nan() && !old.is_nan();
                 let winner = (0..row.len()).fold(0, |best, next| if beats(row[next], row[best]) { next } else { best });
@@ -120,5 +120,14 @@ impl Choice {
         };
         pass.change_rows(team, len, 3 * len + 50, &|_, rows| rows.chunks_mut(len).for_each(change));
         Ok(())
+    }
+}
+
+fn log_softmax(row: &mut [f32]) {
+    rten_vecmath::LogSoftmax::new_mut(row).dispatch();
+    // A sum near one has rounded the others' share away, so a near-certain class gets its logarithm from that share.
+    if let Some(certain) = row.iter().position(|&log| log > -0.01) {
+        row[certain] = f32::NEG_INFINITY;
+        row[certain] = (-rten_vecmath::SumExpSub::new(row, 0.0).dispatch()).ln_1p();
     }
 }
