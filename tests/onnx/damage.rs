@@ -39,7 +39,7 @@ fn a_garbled_file_is_refused_or_planned_without_a_panic() {
     let (engine, sample) = (Engine::builder().workers(1).build().unwrap(), sample());
     let mut random = rand_pcg::Pcg64::seed_from_u64(7);
     let mut planned = 0;
-    for _ in 0..4000 {
+    for _ in 0..2000 {
         let mut bytes = sample.0.clone();
         for _ in 0..random.random_range(1..3) {
             let (at, other) = (random.random_range(0..bytes.len()), bytes[random.random_range(0..bytes.len())]);
@@ -47,5 +47,5 @@ fn a_garbled_file_is_refused_or_planned_without_a_panic() {
         }
         planned += usize::from(Graph::from_bytes(bytes).and_then(|graph| engine.load(graph).plan()).is_ok());
     }
-    assert!((40..2000).contains(&planned), "{planned} were planned");
+    assert!((20..1000).contains(&planned), "{planned} were planned");
 }

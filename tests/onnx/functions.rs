@@ -43,6 +43,6 @@ fn recursion_and_runaway_expansion_are_refused() {
     assert_refused(&calling(deep.collect()), "nested more than 32 deep");
 
     let doubling = (0..30).map(|number| level(number, format!("local.F{0} x -> a; local.F{0} a -> y", number + 1)));
-    let leaf = level(30, format!("Relu x -> y; Relu x -> {}", "long".repeat(10_000)));
+    let leaf = function("F30", "x", [node("Unheard x -> y").set("long", ints(&[0; 30_000]))], "y");
     assert_refused(&calling(doubling.chain([leaf]).collect()), "functions expand to more than 256 MiB");
 }

@@ -96,7 +96,7 @@ impl<'m> Converter<'m> {
         scope.chosen.extend(function.outputs.iter().map(String::as_str).zip(def.outputs.iter().cloned()));
 
         self.functions.active.push(function);
-        self.functions.charge((scope.blobs.len() + call.attributes.len()) * size_of::<String>())?;
+        self.functions.charge(function.bytes + call.prefix.len())?;
         self.add_nodes(&function.nodes, &mut scope, ops)?;
         self.pass_results(function.outputs.iter(), &def.outputs, &scope, ops)?;
         self.functions.active.pop();

@@ -79,6 +79,8 @@ pub(super) struct Function {
     pub defaults: Vec<(String, Attribute)>,
     pub nodes: Vec<Node>,
     pub opsets: Opsets,
+    /// Its size without its tensors' elements, which all calls share.
+    pub bytes: usize,
 }
 
 pub(super) struct Decoder<'a> {
@@ -131,7 +133,7 @@ impl Decoder<'_> {
     }
 
     fn function(&mut self, message: Span) -> Decoded<Function> {
-        let mut function = Function::default();
+        let (mut function, before) = (Function::default(), self.reader.decoded_bytes);
         self.each_field(message, |this, field| {
             match field.number {
                 1 => function.name = this.reader.text(&field)?,
@@ -146,7 +148,7 @@ impl Decoder<'_> {
             }
             Ok(())
         })?;
-        Ok(function)
+        Ok(Function { bytes: self.reader.decoded_bytes - before, ..function })
     }
 
     fn graph(&mut self, message: Span, graph: &mut Graph, depth: usize) -> Decoded {

@@ -56,6 +56,8 @@ pub(super) struct Reader<'a> {
     source: BufReader<&'a mut dyn Source>,
     position: u64,
     len: u64,
+    /// How many bytes have been read as numbers and text, rather than skipped or put in tensors.
+    pub decoded_bytes: usize,
 }
 
 fn unreadable(error: io::Error) -> ImportError {
@@ -66,7 +68,7 @@ impl<'a> Reader<'a> {
     pub fn new(source: &'a mut dyn Source) -> Decoded<Reader<'a>> {
         let len = source.seek(SeekFrom::End(0)).map_err(unreadable)?;
         source.rewind().map_err(unreadable)?;
-        Ok(Reader { source: BufReader::new(source), position: 0, len })
+        Ok(Reader { source: BufReader::new(source), position: 0, len, decoded_bytes: 0 })
     }
 
     pub fn len(&self) -> u64 {
@@ -93,6 +95,7 @@ impl<'a> Reader<'a> {
             let byte = byte.ok_or_else(|| self.overrun(start, end, "a number"))?;
             self.source.consume(1);
             self.position += 1;
+            self.decoded_bytes += 1;
             value |= u64::from(byte & 0x7f) << shift;
             if byte < 0x80 {
                 return Ok(value);
@@ -141,6 +144,7 @@ impl<'a> Reader<'a> {
 
     fn read_span(&mut self, span: Span) -> Decoded<Vec<u8>> {
         let mut bytes = vec![0; (span.end - span.start) as usize];
+        self.decoded_bytes += bytes.len();
         self.read_at(span.start, &mut bytes).map(|()| bytes)
     }
 
