@@ -10,25 +10,6 @@ use ringmail::{CancelToken, Device, Engine, ErrorKind, Graph, Tensor};
 use crate::support::*;
 use crate::writer::*;
 
-/// Checks a model on one real worker and on two, and in virtual time with and without a simulated GPU.
-#[track_caller]
-fn assert_gives(model: &Message, inputs: &[(&str, Tensor)], expected: &[Tensor]) {
-    let scenario = async |engine: Engine, device| {
-        let net = engine.load(Graph::from_bytes(model)?).place(device).await?;
-        for _ in 0..2 {
-            assert_eq!(outputs_of(&net, inputs).await?, expected, "on {device}");
-        }
-        Ok(())
-    };
-    for device in [Device::CPU, Device::gpu(0)] {
-        Sim::gpus(1).seeds(0..3).explore(async |engine| scenario(engine, device).await).unwrap();
-        for workers in [1, 2] {
-            let engine = Engine::builder().workers(workers).simulate_gpus(1).build().unwrap();
-            engine.block_on(scenario(engine.clone(), device)).unwrap();
-        }
-    }
-}
-
 fn scalar(value: f32) -> Tensor {
     Tensor::scalar(value)
 }

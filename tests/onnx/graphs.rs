@@ -106,7 +106,7 @@ fn all_that_is_missing_is_listed_once() {
     let sequence = message().with(1, "list").with(2, message().with(4, message()));
     let graph = graph("x", ops, "y").with(11, sequence).with(5, tensor("w", 22, &[2]).with(9, [0]));
     let expected = "the model needs what is not supported:
-  - sequences: once, in the input `list`
+  - sequences as inputs or outputs: once, in the input `list`
   - the type int4: once, in the initializer `w`
   - the op `Unheard`: 3 times, first in node 0 (Unheard, `first`)
   - the op `Other` of the domain `example`: once, in node 1 (Other, `b`)

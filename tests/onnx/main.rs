@@ -4,6 +4,8 @@ mod control;
 mod damage;
 mod functions;
 mod graphs;
+mod sequences;
 mod support;
+mod vendor;
 mod weights;
 mod writer;

@@ -1,4 +1,5 @@
-use ringmail::{Engine, Graph, Net, Result, Tensor};
+use ringmail::testing::Sim;
+use ringmail::{Device, Engine, Graph, Net, Result, Tensor};
 
 use crate::writer::Message;
 
@@ -25,6 +26,25 @@ pub fn try_run(model: &Message, inputs: &[(&str, Tensor)]) -> Result<Vec<Tensor>
 #[track_caller]
 pub fn run(model: &Message, inputs: &[(&str, Tensor)]) -> Vec<Tensor> {
     try_run(model, inputs).unwrap()
+}
+
+/// Checks a model on one real worker and on two, and in virtual time with and without a simulated GPU.
+#[track_caller]
+pub fn assert_gives(model: &Message, inputs: &[(&str, Tensor)], expected: &[Tensor]) {
+    let scenario = async |engine: Engine, device| {
+        let net = engine.load(Graph::from_bytes(model)?).place(device).await?;
+        for _ in 0..2 {
+            assert_eq!(outputs_of(&net, inputs).await?, expected, "on {device}");
+        }
+        Ok(())
+    };
+    for device in [Device::CPU, Device::gpu(0)] {
+        Sim::gpus(1).seeds(0..3).explore(async |engine| scenario(engine, device).await).unwrap();
+        for workers in [1, 2] {
+            let engine = Engine::builder().workers(workers).simulate_gpus(1).build().unwrap();
+            engine.block_on(scenario(engine.clone(), device)).unwrap();
+        }
+    }
 }
 
 #[track_caller]

@@ -3,6 +3,7 @@
 pub mod general;
 pub mod nn;
 mod recurrent;
+mod sequences;
 mod timing;
 
 use crate::Registry;
@@ -11,5 +12,6 @@ pub(crate) fn register(registry: &mut Registry) {
     general::register(registry);
     nn::register(registry);
     recurrent::register(registry);
+    sequences::register(registry);
     timing::register(registry);
 }

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use std::path::Path;
 use std::time::Duration;
 
-use ringmail::{Tensor, npy};
+use ringmail::{Tensor, bf16, npy};
 use serde_json::json;
 
 use crate::failure::{Outcome, failed, refused};
@@ -23,7 +23,8 @@ pub fn run(flags: &RunFlags, out: &mut impl Write) -> Outcome {
     let _trace = TraceOnExit::start(&loaded.engine, &flags.common)?;
     let (outputs, elapsed) = run_repeatedly(&loaded, flags)?;
     if let Some(path) = &flags.output {
-        npy::write_archive(path, outputs.iter().map(|(name, tensor)| (name, tensor))).map_err(failed)?;
+        let stored: Vec<_> = outputs.iter().map(|(_, tensor)| storable(tensor)).collect();
+        npy::write_archive(path, outputs.iter().map(|(name, _)| name).zip(&stored)).map_err(failed)?;
     }
 
     if flags.common.json {
@@ -41,6 +42,12 @@ pub fn run(flags: &RunFlags, out: &mut impl Write) -> Outcome {
         writeln!(out, "{which} took {elapsed:.3?}{clock}.")?;
     }
     Ok(())
+}
+
+/// NumPy has no bfloat16 and the command converts no type, so such a tensor is saved as its bits.
+fn storable(tensor: &Tensor) -> Tensor {
+    let bits = tensor.as_slice::<bf16>().map(|halves| halves.iter().map(|half| half.to_bits()).collect());
+    bits.and_then(|bits: Vec<u16>| Tensor::new(tensor.shape(), bits)).unwrap_or_else(|_| tensor.clone())
 }
 
 /// Gives the last run's outputs and time.

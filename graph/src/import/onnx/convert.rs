@@ -3,16 +3,16 @@
 use std::collections::{HashMap, HashSet};
 
 use ringmail_devices::{DType, Tensor};
-use ringmail_ops::{Args, OpErrorInternals, Registry};
+use ringmail_ops::{Args, Registry};
 
 use super::functions::Functions;
-use super::lower::{self, NEWEST_OPSET, Rules};
+use super::lower::{self, NEWEST_OPSET, Rules, vendor};
 use super::missing::{Missing, Refusal};
 use super::order::running_order;
 use super::proto::{Attribute, Graph, Model, Node, Opsets};
 use super::tensor::{is_half, widened};
 use crate::import::{ImportError, Imported};
-use crate::{Net, OpDef, OpKind, TensorType};
+use crate::{Net, OpDef, TensorType};
 
 /// An error here means that the model is malformed. What we merely lack goes to [`Converter::missing`].
 pub(super) type Converted<T = ()> = Result<T, String>;
@@ -63,11 +63,11 @@ pub(super) struct Converter<'m> {
     pub opsets: &'m Opsets,
     pub functions: Functions<'m>,
     pub missing: Missing,
-    rules: Rules,
-    registry: Registry,
+    pub rules: Rules,
+    pub registry: Registry,
     /// Every blob's name.
     taken: HashSet<String>,
-    state: Vec<(String, Tensor)>,
+    pub state: Vec<(String, Tensor)>,
 }
 
 /// An op that stands for no node.
@@ -80,7 +80,7 @@ fn listed_count(names: &[String]) -> usize {
     names.iter().rposition(|name| !name.is_empty()).map_or(0, |last| last + 1)
 }
 
-fn cast(from: &str, to: &str, dtype: DType) -> OpDef {
+pub(super) fn cast(from: &str, to: &str, dtype: DType) -> OpDef {
     helper("Cast", [from.into()], to, Args::from_iter([("to", dtype.name())]))
 }
 
@@ -268,40 +268,16 @@ impl<'m> Converter<'m> {
                 }
             }
         }
-        let Some(rule) = self.rules.get(full_name.as_str()) else {
-            return refuse(match node.domain.as_str() {
-                "" => format!("the op `{}`", node.op_type),
-                domain => format!("the op `{}` of the domain `{domain}`", node.op_type),
-            });
-        };
-        let lowered = match rule.apply(opset.unwrap_or(1), &attributes, &mut def) {
-            Ok(lowered) => lowered,
-            Err(refusals) => return Ok(refusals),
-        };
-
-        let stem = def.outputs.first().cloned().unwrap_or_default();
-        for (position, tensor) in lowered.constants {
-            def.inputs[position] = self.unused_name(format!("{stem}#input{position}"));
-            self.state.push((def.inputs[position].clone(), tensor));
+        if let Some(&rule) = self.rules.get(full_name.as_str()) {
+            return Ok(self.add_op(def, rule, opset.unwrap_or(1), &attributes, ops).err().unwrap_or_default());
         }
-        for output in def.outputs.iter_mut().filter(|output| output.is_empty()) {
-            *output = self.unused_name(format!("{stem}#unused"));
+        if let Some(recipe) = vendor::recipe_for(&full_name) {
+            def.outputs.iter_mut().zip(outputs).filter(|(_, name)| name.is_empty()).for_each(|(blob, _)| blob.clear());
+            return Ok(self.add_steps(def, recipe, &attributes, ops).err().unwrap_or_default());
         }
-        // The planner would find this too, but would stop at the first.
-        if let Err(error) = self.registry.create(lowered.op_type, &def.inputs, &def.outputs, &def.args) {
-            return refuse(format!("`{}` as it is used here ({})", node.op_type, error.describe(&[])));
-        }
-        if lowered.op_type != def.op_type {
-            def.kind = OpKind::RegisteredAs(lowered.op_type);
-        }
-        let rounding = lower::rounded_type(&def.op_type, &attributes).map(|half| {
-            let narrow = self.unused_name(format!("{stem}#{half}"));
-            [OpDef { name: def.name.clone(), ..cast(&def.inputs[0], &narrow, half) }, cast(&narrow, &stem, DType::F32)]
-        });
-        match rounding {
-            Some(casts) => ops.extend(casts),
-            None => ops.push(def),
-        }
-        Ok(Vec::new())
+        refuse(match node.domain.as_str() {
+            "" => format!("the op `{}`", node.op_type),
+            domain => format!("the op `{}` of the domain `{domain}`", node.op_type),
+        })
     }
 }

@@ -2,6 +2,7 @@
 
 mod control;
 mod convert;
+mod emit;
 mod external;
 mod functions;
 mod lower;

@@ -239,7 +239,7 @@ impl Decoder<'_> {
             2 => this.each_field(field.span()?, |this, field| {
                 declared.tensor_type = match field.number {
                     1 => this.tensor_type(field.span()?)?,
-                    4 => Err(Refusal::new("sequences")),
+                    4 => Err(Refusal::new("sequences as inputs or outputs")),
                     5 => Err(Refusal::new("maps")),
                     7 => Err(Refusal::new("opaque values")),
                     8 => Err(Refusal::new("sparse inputs and outputs")),

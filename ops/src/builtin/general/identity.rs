@@ -2,7 +2,7 @@
 //!
 //! Blobs are values and the engine makes every copy between devices, so none of these moves any data itself.
 
-use ringmail_devices::Shape;
+use ringmail_devices::{Shape, Tensor};
 
 use super::Sum;
 use super::checks::{bad_arg, count_arg};
@@ -58,7 +58,7 @@ pub(super) fn pass_on(cx: &mut OpContext<'_>, input: usize, output: usize) -> Op
 
 /// The shape rule of [`pass_on`].
 pub(super) fn plan_passing_on(cx: &mut ShapeContext<'_>, input: usize, output: usize) -> OpResult {
-    cx.set_view(output, input, Shape::from_slice(cx.input(input)?.shape()));
+    cx.set_view(output, input, Shape::from_slice(cx.value(input)?.as_tensor().map_or(&[], Tensor::shape)));
     Ok(())
 }
 

@@ -38,6 +38,7 @@ pub use reduction::reduce::{Reduce, Reduction};
 pub use shaping::concat::Concat;
 pub use shaping::selections::{Expand, StridedSlice};
 pub use shaping::sizes::{ShapeOf, Size};
+pub(crate) use shaping::slices::Split;
 pub use shaping::transpose::Transpose;
 pub use shaping::views::{Flatten, Reshape, Squeeze, Unsqueeze};
 

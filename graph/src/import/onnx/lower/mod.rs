@@ -11,6 +11,7 @@ mod random;
 mod shaping;
 mod signal;
 mod values;
+pub(super) mod vendor;
 
 use std::collections::HashMap;
 
@@ -69,6 +70,11 @@ pub(super) struct Outcome {
 }
 
 impl Rule {
+    /// For one of our own ops, whose arguments are given as attributes.
+    pub fn own(op_type: &'static str) -> Rule {
+        rule(op_type, 1, |node| keeping(node, &node.attribute_names()))
+    }
+
     /// Sets the arguments of `def`. An output that the rule adds has the empty name.
     pub fn apply(&self, opset: i64, attributes: &Attributes<'_>, def: &mut OpDef) -> Result<Outcome, Vec<Refusal>> {
         if opset < self.since {

@@ -48,6 +48,10 @@ impl<'a> Node<'a> {
         self.op_type
     }
 
+    pub fn attribute_names(&self) -> Vec<&'a str> {
+        self.attributes.iter().map(|&(name, _)| name).collect()
+    }
+
     pub fn opset(&self) -> i64 {
         self.opset
     }

@@ -1,10 +1,21 @@
-//! `Constant` and `Identity`.
+//! `Constant`, `Identity` and the ops on sequences.
 
 use ringmail_devices::Tensor;
 
-use super::{Lowered, Node, Rule, rule};
+use super::{Lowered, Node, Rule, keeping, rule, same};
 
-pub(super) const RULES: &[Rule] = &[rule("Constant", 1, constant), rule("Identity", 1, |_| Ok("Alias"))];
+pub(super) const RULES: &[Rule] = &[
+    rule("Constant", 1, constant),
+    rule("Identity", 1, |_| Ok("Alias")),
+    rule("SequenceEmpty", 11, |node| node.dtype("dtype").map(|_| "SequenceConstruct")),
+    rule("SequenceConstruct", 11, same),
+    rule("SequenceInsert", 11, same),
+    rule("SequenceErase", 11, same),
+    rule("SequenceAt", 11, same),
+    rule("SequenceLength", 11, same),
+    rule("ConcatFromSequence", 11, |node| keeping(node, &["axis", "new_axis"])),
+    rule("SplitToSequence", 11, |node| keeping(node, &["axis", "keepdims"])),
+];
 
 fn constant(node: &mut Node<'_>) -> Lowered {
     let forms = [

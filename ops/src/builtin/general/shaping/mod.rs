@@ -5,7 +5,7 @@ mod images;
 mod pad;
 pub(super) mod selections;
 pub(super) mod sizes;
-mod slices;
+pub(super) mod slices;
 pub(super) mod transpose;
 pub(super) mod views;
 

@@ -23,7 +23,7 @@ pub(super) fn register(registry: &mut Registry) {
     registry.add("Slice", slice.pure().on_gpu().host_input(1).host_input(2), Slice::new);
 }
 
-struct Split {
+pub(crate) struct Split {
     axis: i64,
     /// Whether each part is one slice, and loses the axis.
     drop_axis: bool,
@@ -35,7 +35,7 @@ struct Split {
 }
 
 impl Split {
-    fn new(spec: OpSpec<'_>) -> OpResult<Split> {
+    pub fn new(spec: OpSpec<'_>) -> OpResult<Split> {
         let (axis, drop_axis) = read_axis_args(spec.args)?;
         let sizes = counts_arg(spec.args, "split")?.filter(|sizes| !sizes.is_empty());
         if let Some(sizes) = &sizes {

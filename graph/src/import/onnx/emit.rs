@@ -1,0 +1,72 @@
+//! Adds to a net the op, or the few, that stand for one ordinary node.
+
+use ringmail_devices::DType;
+
+use super::convert::{Attributes, Converter, cast};
+use super::lower::vendor::{self, Recipe, STEP_OPSET, Step};
+use super::lower::{self, Outcome, Rule};
+use super::missing::Refusal;
+use crate::{OpDef, OpKind};
+
+impl Converter<'_> {
+    /// Adds the several ops that stand for `def`. They all have its name.
+    pub(super) fn add_steps(
+        &mut self,
+        mut def: OpDef,
+        (op_type, write): (&'static str, vendor::Write),
+        attributes: &Attributes<'_>,
+        ops: &mut Vec<OpDef>,
+    ) -> Result<(), Vec<Refusal>> {
+        let stem = format!("{}#step", def.outputs.first().map_or("", String::as_str));
+        let new_blob = &mut || self.unused_name(stem.clone());
+        let mut recipe = Recipe::new(def.inputs.clone(), def.outputs.clone(), new_blob);
+        let node = lower::Node::new(op_type, 1, attributes, &mut def);
+        write(&node, &mut recipe).map_err(|refusal| vec![refusal])?;
+        if recipe.has_outputs_left() {
+            return Err(vec![node.refuse("its optional outputs")]);
+        }
+        node.finish()?;
+        for Step { op_type, inputs, outputs, attributes } in recipe.steps {
+            let step = OpDef { op_type: op_type.into(), name: def.name.clone(), inputs, outputs, ..OpDef::default() };
+            let rule = self.rules.get(op_type).copied().unwrap_or(Rule::own(op_type));
+            self.add_op(step, rule, STEP_OPSET, &attributes.iter().map(|(name, it)| (*name, it)).collect(), ops)?;
+        }
+        Ok(())
+    }
+
+    /// Adds the op that `rule` makes of `def`.
+    pub(super) fn add_op(
+        &mut self,
+        mut def: OpDef,
+        rule: Rule,
+        opset: i64,
+        attributes: &Attributes<'_>,
+        ops: &mut Vec<OpDef>,
+    ) -> Result<(), Vec<Refusal>> {
+        let Outcome { op_type, constants } = rule.apply(opset, attributes, &mut def)?;
+        let stem = def.outputs.first().cloned().unwrap_or_default();
+        for (position, tensor) in constants {
+            def.inputs[position] = self.unused_name(format!("{stem}#input{position}"));
+            self.state.push((def.inputs[position].clone(), tensor));
+        }
+        for output in def.outputs.iter_mut().filter(|output| output.is_empty()) {
+            *output = self.unused_name(format!("{stem}#unused"));
+        }
+        // The planner would find this too, but would stop at the first.
+        if let Err(error) = self.registry.create(op_type, &def.inputs, &def.outputs, &def.args) {
+            return Err(vec![Refusal::new(format_args!("`{}` as it is used here ({error})", def.op_type))]);
+        }
+        if op_type != def.op_type {
+            def.kind = OpKind::RegisteredAs(op_type);
+        }
+        let rounding = lower::rounded_type(&def.op_type, attributes).map(|half| {
+            let narrow = self.unused_name(format!("{stem}#{half}"));
+            [OpDef { name: def.name.clone(), ..cast(&def.inputs[0], &narrow, half) }, cast(&narrow, &stem, DType::F32)]
+        });
+        match rounding {
+            Some(casts) => ops.extend(casts),
+            None => ops.push(def),
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,243 @@
+//! The fused ops that ONNX Runtime's optimisers and quantisers leave in a file, written out as several ops.
+
+use ringmail_devices::Tensor;
+use ringmail_ops::Arg;
+
+use super::Node;
+use crate::import::onnx::missing::Refusal;
+use crate::import::onnx::proto::Attribute;
+
+/// The opset whose meaning the steps have.
+pub(in crate::import::onnx) const STEP_OPSET: i64 = 24;
+
+/// A standard node, or one of our own ops if the standard has none of that type.
+pub(in crate::import::onnx) struct Step {
+    pub op_type: &'static str,
+    pub inputs: Vec<String>,
+    pub outputs: Vec<String>,
+    pub attributes: Vec<(&'static str, Attribute)>,
+}
+
+/// The steps that stand for one node. Each value is the name of a blob, and the empty name is an absent one.
+pub(in crate::import::onnx) struct Recipe<'a> {
+    inputs: Vec<String>,
+    outputs: Vec<String>,
+    new_blob: &'a mut dyn FnMut() -> String,
+    pub steps: Vec<Step>,
+}
+
+type Written = Result<(), Refusal>;
+pub(in crate::import::onnx) type Write = fn(&Node<'_>, &mut Recipe<'_>) -> Written;
+
+pub(in crate::import::onnx) fn recipe_for(full_name: &str) -> Option<(&'static str, Write)> {
+    const RECIPES: &[(&str, Write)] = &[
+        ("SimplifiedLayerNormalization", simplified_norm),
+        ("com.microsoft.Attention", attention),
+        ("com.microsoft.BiasGelu", |_, recipe| gelu(recipe, "none")),
+        ("com.microsoft.DynamicQuantizeMatMul", dynamic_product),
+        ("com.microsoft.EmbedLayerNormalization", embedding),
+        ("com.microsoft.FastGelu", |_, recipe| gelu(recipe, "tanh")),
+        ("com.microsoft.FusedMatMul", fused_product),
+        ("com.microsoft.Gelu", |_, recipe| gelu(recipe, "none")),
+        ("com.microsoft.MatMulIntegerToFloat", |_, recipe| integer_product(recipe, recipe.inputs())),
+        ("com.microsoft.QuickGelu", quick_gelu),
+        ("com.microsoft.SkipLayerNormalization", |node, recipe| skip_norm(node, recipe, "LayerNormalization")),
+        ("com.microsoft.SkipSimplifiedLayerNormalization", |node, recipe| skip_norm(node, recipe, "RMSNormalization")),
+    ];
+    RECIPES.iter().find(|(name, _)| *name == full_name).copied()
+}
+
+impl<'a> Recipe<'a> {
+    /// For a node that has these blobs. An output with the empty name is not wanted.
+    pub fn new(inputs: Vec<String>, outputs: Vec<String>, new_blob: &'a mut dyn FnMut() -> String) -> Recipe<'a> {
+        Recipe { inputs, outputs, new_blob, steps: Vec::new() }
+    }
+
+    /// Whether a wanted output was not given a value.
+    pub fn has_outputs_left(&self) -> bool {
+        self.outputs.iter().any(|output| !output.is_empty())
+    }
+
+    fn inputs<const N: usize>(&self) -> [String; N] {
+        std::array::from_fn(|index| self.inputs.get(index).cloned().unwrap_or_default())
+    }
+
+    fn several<const N: usize>(
+        &mut self,
+        op_type: &'static str,
+        inputs: &[&str],
+        attributes: &[(&'static str, Arg)],
+    ) -> [String; N] {
+        let outputs = std::array::from_fn(|_| (self.new_blob)());
+        let listed = inputs.iter().rposition(|input| !input.is_empty()).map_or(0, |last| last + 1);
+        self.steps.push(Step {
+            op_type,
+            inputs: inputs[..listed].iter().map(|&input| input.into()).collect(),
+            outputs: outputs.to_vec(),
+            attributes: attributes.iter().map(|(name, value)| (*name, Attribute::Plain(value.clone()))).collect(),
+        });
+        outputs
+    }
+
+    fn with(&mut self, op_type: &'static str, inputs: &[&str], attributes: &[(&'static str, Arg)]) -> String {
+        let [output] = self.several(op_type, inputs, attributes);
+        output
+    }
+
+    fn op(&mut self, op_type: &'static str, inputs: &[&str]) -> String {
+        self.with(op_type, inputs, &[])
+    }
+
+    fn constant(&mut self, value: impl Into<Tensor>) -> String {
+        self.with("Constant", &[], &[("value", value.into().into())])
+    }
+
+    fn plus(&mut self, value: String, optional: &str) -> String {
+        if optional.is_empty() { value } else { self.op("Add", &[&value, optional]) }
+    }
+
+    /// The positions along axis 1 of `value`, as int64.
+    fn positions(&mut self, value: &str) -> String {
+        let [zero, one] = [0i64, 1].map(|number| self.constant(Tensor::scalar(number)));
+        let shape = self.op("Shape", &[value]);
+        let count = self.op("Gather", &[&shape, &one]);
+        self.op("Range", &[&zero, &count, &one])
+    }
+
+    /// Makes `value`, which a step wrote, an output of the node.
+    fn give(&mut self, index: usize, value: &str) {
+        let Some(output) = self.outputs.get_mut(index).map(std::mem::take).filter(|it| !it.is_empty()) else { return };
+        let blobs = self.steps.iter_mut().flat_map(|step| step.inputs.iter_mut().chain(&mut step.outputs));
+        blobs.filter(|blob| *blob == value).for_each(|blob| blob.clone_from(&output));
+    }
+
+    /// Ends with a step that gives the first output.
+    fn finish(&mut self, op_type: &'static str, inputs: &[&str], attributes: &[(&'static str, Arg)]) -> Written {
+        let output = self.with(op_type, inputs, attributes);
+        self.give(0, &output);
+        Ok(())
+    }
+}
+
+fn gelu(recipe: &mut Recipe<'_>, approximate: &str) -> Written {
+    let [x, bias] = recipe.inputs();
+    let sum = recipe.plus(x, &bias);
+    recipe.finish("Gelu", &[&sum], &[("approximate", approximate.into())])
+}
+
+fn quick_gelu(node: &Node<'_>, recipe: &mut Recipe<'_>) -> Written {
+    let [x] = recipe.inputs();
+    recipe.finish("Swish", &[&x], &[("alpha", node.float("alpha")?.unwrap_or(1.702).into())])
+}
+
+fn epsilon(node: &Node<'_>, default: f32) -> Result<(&'static str, Arg), Refusal> {
+    Ok(("epsilon", node.float("epsilon")?.unwrap_or(default).into()))
+}
+
+fn simplified_norm(node: &Node<'_>, recipe: &mut Recipe<'_>) -> Written {
+    node.ignore(&["stash_type"]);
+    let ([x, scale], axis) = (recipe.inputs(), node.int("axis")?.unwrap_or(-1));
+    recipe.finish("RMSNormalization", &[&x, &scale], &[epsilon(node, 1e-5)?, ("axis", axis.into())])
+}
+
+fn skip_norm(node: &Node<'_>, recipe: &mut Recipe<'_>, norm: &'static str) -> Written {
+    let [x, skip, scale, fourth, fifth] = recipe.inputs();
+    let (shift, bias) = if norm == "LayerNormalization" { (fourth, fifth) } else { (String::new(), fourth) };
+    let biased = recipe.plus(x, &bias);
+    let sum = recipe.op("Add", &[&biased, &skip]);
+    recipe.finish(norm, &[&sum, &scale, &shift], &[epsilon(node, 1e-12)?])?;
+    recipe.give(3, &sum);
+    Ok(())
+}
+
+fn fused_product(node: &Node<'_>, recipe: &mut Recipe<'_>) -> Written {
+    for name in ["transBatchA", "transBatchB"] {
+        if node.flag(name)? == Some(true) {
+            return Err(node.refuse_value(name));
+        }
+    }
+    let flag = |name| node.flag(name).map(|flag| Arg::from(flag == Some(true)));
+    let ([a, b], on) = (recipe.inputs(), Arg::from(true));
+    let flags =
+        [("trans_a", flag("transA")?), ("trans_b", flag("transB")?), ("broadcast", on.clone()), ("scalar_dot", on)];
+    let Some(alpha) = node.float("alpha")?.filter(|&alpha| alpha != 1.0) else {
+        return recipe.finish("BatchMatMul", &[&a, &b], &flags);
+    };
+    let (product, alpha) = (recipe.with("BatchMatMul", &[&a, &b], &flags), recipe.constant(Tensor::scalar(alpha)));
+    recipe.finish("Mul", &[&product, &alpha], &[])
+}
+
+fn integer_product(recipe: &mut Recipe<'_>, [a, b, a_scale, b_scale, a_zero, b_zero, bias]: [String; 7]) -> Written {
+    const FLOAT32: i64 = 1;
+    let product = recipe.op("MatMulInteger", &[&a, &b, &a_zero, &b_zero]);
+    let product = recipe.with("Cast", &[&product], &[("to", FLOAT32.into())]);
+    let scale = recipe.op("Mul", &[&a_scale, &b_scale]);
+    let scaled = recipe.op("Mul", &[&product, &scale]);
+    let output = recipe.plus(scaled, &bias);
+    recipe.give(0, &output);
+    Ok(())
+}
+
+fn dynamic_product(_: &Node<'_>, recipe: &mut Recipe<'_>) -> Written {
+    let [x, b, b_scale, b_zero, bias] = recipe.inputs();
+    let [a, a_scale, a_zero] = recipe.several("DynamicQuantizeLinear", &[&x], &[]);
+    integer_product(recipe, [a, b, a_scale, b_scale, a_zero, b_zero, bias])
+}
+
+fn embedding(node: &Node<'_>, recipe: &mut Recipe<'_>) -> Written {
+    node.ignore(&["mask_index_type"]);
+    let [ids, segment_ids, words, places, segments, scale, shift, mask, mut place_ids] = recipe.inputs();
+    if place_ids.is_empty() {
+        place_ids = recipe.positions(&ids);
+    }
+    let mut sum = recipe.op("Gather", &[&words, &ids]);
+    for (table, ids) in [(places, place_ids), (segments, segment_ids)].iter().filter(|(_, ids)| !ids.is_empty()) {
+        let rows = recipe.op("Gather", &[table, ids]);
+        sum = recipe.plus(sum, &rows);
+    }
+    recipe.finish("LayerNormalization", &[&sum, &scale, &shift], &[epsilon(node, 1e-12)?])?;
+    recipe.give(2, &sum);
+
+    let mask = if mask.is_empty() { recipe.op("Sub", &[&ids, &ids]) } else { mask };
+    let lengths = recipe.with("ReduceSum", &[&mask], &[("axes", [1i64].into()), ("keepdims", 0.into())]);
+    recipe.give(1, &lengths);
+    Ok(())
+}
+
+/// What to add to the scores of `x`. `mask` has, for each batch, either a length or a flag for each key.
+fn padding_bias(recipe: &mut Recipe<'_>, x: &str, mask: &str, hidden: f32) -> String {
+    const INT64: i64 = 7;
+    let (mask, shape) = (recipe.with("Cast", &[mask], &[("to", INT64.into())]), recipe.constant(vec![0i64, 1, 1, -1]));
+    let (rows, positions) = (recipe.op("Reshape", &[&mask, &shape]), recipe.positions(x));
+    let [zero, one] = [0i64, 1].map(|number| recipe.constant(Tensor::scalar(number)));
+    let (within, flagged) = (recipe.op("Less", &[&positions, &rows]), recipe.op("Less", &[&zero, &rows]));
+    let dims = recipe.op("Shape", &[&mask]);
+    let rank = recipe.op("Size", &[&dims]);
+    let has_lengths = recipe.op("Equal", &[&rank, &one]);
+    let is_seen = recipe.op("Where", &[&has_lengths, &within, &flagged]);
+    let [seen, hidden] = [0.0, hidden].map(|bias| recipe.constant(Tensor::scalar(bias)));
+    recipe.op("Where", &[&is_seen, &seen, &hidden])
+}
+
+fn attention(node: &Node<'_>, recipe: &mut Recipe<'_>) -> Written {
+    let [x, weights, bias, mask, past, mut added] = recipe.inputs();
+    if !past.is_empty() || node.input_count() > 6 || node.flag("do_rotary")? == Some(true) {
+        return Err(node.refuse("past keys or rotation"));
+    }
+    node.ignore(&["rotary_embedding_dim", "past_present_share_buffer"]);
+    let projected = recipe.op("MatMul", &[&x, &weights]);
+    let projected = recipe.plus(projected, &bias);
+    let sizes = node.ints("qkv_hidden_sizes")?.map(|sizes| recipe.constant(sizes.to_vec())).unwrap_or_default();
+    let [queries, keys, values] = recipe.several("Split", &[&projected, &sizes], &[("axis", (-1).into())]);
+
+    let hidden = node.float("mask_filter_value")?.unwrap_or(-10_000.0);
+    if !mask.is_empty() {
+        let padding = padding_bias(recipe, &x, &mask, hidden);
+        added = recipe.plus(padding, &added);
+    }
+    let heads = node.int("num_heads")?.ok_or_else(|| node.refuse_value("num_heads"))?;
+    let mut attributes = vec![("q_num_heads", heads.into()), ("kv_num_heads", heads.into())];
+    attributes.push(("is_causal", node.int("unidirectional")?.unwrap_or(0).into()));
+    attributes.extend(node.float("scale")?.filter(|&scale| scale != 0.0).map(|scale| ("scale", scale.into())));
+    recipe.finish("Attention", &[&queries, &keys, &values, &added], &attributes)
+}

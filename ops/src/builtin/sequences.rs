@@ -1,0 +1,114 @@
+//! Lists of tensors, which exported loops use to gather their results. They stay on the host.
+
+use ringmail_devices::{Tensor, Value};
+
+use super::general::checks::resolve_axis;
+use super::general::{Concat, Split};
+use crate::{ArgKind, Args, ContextInternals, Op, OpContext, OpError, OpResult, OpSpec, Registry, Schema, exec};
+
+/// The most parts that a tensor is cut into. An empty one may have any size along an axis.
+const MAX_PARTS: usize = 1 << 20;
+
+pub(super) fn register(registry: &mut Registry) {
+    for (name, inputs, op, summary) in [
+        ("SequenceConstruct", 0..=usize::MAX, SequenceOp::Construct, "Makes a sequence of its inputs."),
+        ("SequenceInsert", 2..=3, SequenceOp::Insert, "Adds a tensor to a sequence, at a position or at the end."),
+        ("SequenceErase", 1..=2, SequenceOp::Erase, "Removes the tensor at a position of a sequence, or the last."),
+        ("SequenceAt", 2..=2, SequenceOp::At, "Gives the tensor at a position of a sequence."),
+        ("SequenceLength", 1..=1, SequenceOp::Length, "Counts the tensors in a sequence."),
+    ] {
+        registry.add(name, Schema::new(inputs, 1..=1).summary(summary).pure(), move |_| Ok(op));
+    }
+
+    let along = |inputs, summary| Schema::new(inputs, 1..=1).summary(summary).pure().arg("axis", ArgKind::Int);
+    let join = along(1..=1, "Joins the tensors of a sequence along an axis.").arg("new_axis", ArgKind::Int);
+    registry.add("ConcatFromSequence", join, |spec| {
+        let (axis, add_axis) = (spec.args.int("axis")?.unwrap_or(0), spec.args.flag("new_axis")? == Some(true));
+        Ok(SequenceOp::Join(Concat { axis, add_axis }))
+    });
+    let cut = along(1..=2, "Cuts a tensor into a sequence of slices, or of parts of the given sizes.");
+    registry.add("SplitToSequence", cut.arg("keepdims", ArgKind::Int), |spec| {
+        let (axis, keeps_axis) = (spec.args.int("axis")?.unwrap_or(0), spec.args.flag("keepdims")? != Some(false));
+        Ok(SequenceOp::Cut { axis, keeps_axis })
+    });
+}
+
+#[derive(Clone, Copy)]
+enum SequenceOp {
+    Construct,
+    Insert,
+    Erase,
+    At,
+    Length,
+    Join(Concat),
+    Cut { axis: i64, keeps_axis: bool },
+}
+
+/// What a blob holds for a sequence.
+type Sequence = Vec<Tensor>;
+
+/// The position that an input gives among `places`, or the last without one. A negative one counts back from `len`.
+fn position(cx: &OpContext<'_>, input: usize, len: usize, places: usize) -> OpResult<usize> {
+    if !cx.has_input(input) {
+        return places.checked_sub(1).ok_or_else(|| OpError::input(0, "is empty"));
+    }
+    let given = cx.integer(input)?;
+    let position = usize::try_from(if given < 0 { given + len as i64 } else { given }).ok();
+    let outside = || OpError::input(input, format!("is {given}, expected a position in a sequence of {len}"));
+    position.filter(|&position| position < places).ok_or_else(outside)
+}
+
+fn cut(cx: &OpContext<'_>, axis: i64, keeps_axis: bool) -> OpResult<Sequence> {
+    let whole = cx.input(0)?;
+    let size = whole.shape()[resolve_axis(axis, whole.shape().len(), whole.shape())?];
+    let sizes: Vec<i64> = if cx.has_input(1) && !cx.input(1)?.shape().is_empty() {
+        cx.indices(1)?.iter().collect()
+    } else {
+        let each = if cx.has_input(1) { cx.integer(1)? } else { 1 };
+        let each = usize::try_from(each).ok().filter(|&each| each > 0 && size / each <= MAX_PARTS);
+        let each =
+            each.ok_or_else(|| OpError::new(format!("expected a size above 0, and at most {MAX_PARTS} parts")))?;
+        (0..size).step_by(each).map(|start| each.min(size - start) as i64).collect()
+    };
+    if sizes.is_empty() && size == 0 {
+        return Ok(Sequence::new());
+    }
+    let (count, mut args) = (sizes.len().max(1), Args::from_iter([("axis", axis)]));
+    args.set("add_axis", !keeps_axis && !cx.has_input(1));
+    args.set("split", sizes);
+    let split = Split::new(OpSpec { args: &args, inputs: 1, outputs: count })?;
+    let parts = exec::call(&split, 0, &[whole.clone().into()], count, cx.host())?;
+    Ok(parts.iter().filter_map(Value::as_tensor).cloned().collect())
+}
+
+impl Op for SequenceOp {
+    fn run(&self, cx: &mut OpContext<'_>) -> OpResult {
+        let given = || cx.get::<Sequence>(0);
+        let output = match *self {
+            SequenceOp::Construct => {
+                Value::new((0..cx.input_count()).map(|index| cx.input(index).cloned()).collect::<OpResult<Sequence>>()?)
+            }
+            SequenceOp::Insert => {
+                let mut sequence = given()?.clone();
+                sequence.insert(position(cx, 2, sequence.len(), sequence.len() + 1)?, cx.input(1)?.clone());
+                Value::new(sequence)
+            }
+            SequenceOp::Erase => {
+                let mut sequence = given()?.clone();
+                sequence.remove(position(cx, 1, sequence.len(), sequence.len())?);
+                Value::new(sequence)
+            }
+            SequenceOp::At => given()?[position(cx, 1, given()?.len(), given()?.len())?].clone().into(),
+            SequenceOp::Length => Tensor::scalar(given()?.len() as i64).into(),
+            SequenceOp::Join(_) if given()?.is_empty() => return Err(OpError::input(0, "is empty")),
+            SequenceOp::Join(concat) => {
+                let parts: Vec<Value> = given()?.iter().cloned().map(Value::from).collect();
+                let joined = exec::call(&concat, 0, &parts, 1, cx.host());
+                joined.map_err(|error| OpError::input(0, format!("cannot be joined: its {error}")))?.remove(0)
+            }
+            SequenceOp::Cut { axis, keeps_axis } => Value::new(cut(cx, axis, keeps_axis)?),
+        };
+        cx.set_output(0, output);
+        Ok(())
+    }
+}
