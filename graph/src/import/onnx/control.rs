@@ -78,7 +78,7 @@ impl<'m> Converter<'m> {
         }
         let node = Node::new(op_type, opset, attributes, &mut def);
         let control =
-            match read(&node, attributes).map_err(|refusal| vec![refusal]).and_then(|it| node.finish().map(|_| it)) {
+            match read(&node, attributes).map_err(|refusal| vec![refusal]).and_then(|it| node.finish().map(|()| it)) {
                 Ok(control) => control,
                 Err(refusals) => return Ok(refusals),
             };

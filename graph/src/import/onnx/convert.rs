@@ -67,7 +67,7 @@ pub(super) struct Converter<'m> {
     pub registry: Registry,
     /// Every blob's name.
     taken: HashSet<String>,
-    pub state: Vec<(String, Tensor)>,
+    state: Vec<(String, Tensor)>,
 }
 
 /// An op that stands for no node.

@@ -4,7 +4,7 @@ use ringmail_devices::DType;
 
 use super::convert::{Attributes, Converter, cast};
 use super::lower::vendor::{self, Recipe, STEP_OPSET, Step};
-use super::lower::{self, Outcome, Rule};
+use super::lower::{self, Rule};
 use super::missing::Refusal;
 use crate::{OpDef, OpKind};
 
@@ -43,12 +43,8 @@ impl Converter<'_> {
         attributes: &Attributes<'_>,
         ops: &mut Vec<OpDef>,
     ) -> Result<(), Vec<Refusal>> {
-        let Outcome { op_type, constants } = rule.apply(opset, attributes, &mut def)?;
+        let op_type = rule.apply(opset, attributes, &mut def)?;
         let stem = def.outputs.first().cloned().unwrap_or_default();
-        for (position, tensor) in constants {
-            def.inputs[position] = self.unused_name(format!("{stem}#input{position}"));
-            self.state.push((def.inputs[position].clone(), tensor));
-        }
         for output in def.outputs.iter_mut().filter(|output| output.is_empty()) {
             *output = self.unused_name(format!("{stem}#unused"));
         }

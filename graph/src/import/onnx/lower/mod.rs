@@ -16,7 +16,7 @@ pub(super) mod vendor;
 use std::collections::HashMap;
 
 pub(super) use node::Node;
-use ringmail_devices::{DType, Tensor};
+use ringmail_devices::DType;
 use ringmail_ops::Arg;
 
 use super::convert::Attributes;
@@ -62,28 +62,26 @@ pub(super) fn rules() -> Rules {
     families.into_iter().flatten().map(|rule| (rule.op_type, *rule)).collect()
 }
 
-/// What a rule decided, besides what it changed in the op's definition.
-pub(super) struct Outcome {
-    pub op_type: &'static str,
-    /// Inputs that are yet to get a blob, by position.
-    pub constants: Vec<(usize, Tensor)>,
-}
-
 impl Rule {
     /// For one of our own ops, whose arguments are given as attributes.
     pub fn own(op_type: &'static str) -> Rule {
         rule(op_type, 1, |node| keeping(node, &node.attribute_names()))
     }
 
-    /// Sets the arguments of `def`. An output that the rule adds has the empty name.
-    pub fn apply(&self, opset: i64, attributes: &Attributes<'_>, def: &mut OpDef) -> Result<Outcome, Vec<Refusal>> {
+    /// Sets the arguments of `def`, and gives the type of our op. An output that the rule adds has the empty name.
+    pub fn apply(
+        &self,
+        opset: i64,
+        attributes: &Attributes<'_>,
+        def: &mut OpDef,
+    ) -> Result<&'static str, Vec<Refusal>> {
         if opset < self.since {
             let Rule { op_type, since, .. } = self;
             return Err(vec![Refusal::new(format_args!("`{op_type}` of opset {opset} (it runs from {since} on)"))]);
         }
         let mut node = Node::new(self.op_type, opset, attributes, def);
         let op_type = (self.lower)(&mut node).map_err(|refusal| vec![refusal])?;
-        Ok(Outcome { op_type, constants: node.finish()? })
+        node.finish().map(|()| op_type)
     }
 }
 

@@ -1,5 +1,4 @@
 //! A node as a rule sees it.
-#![allow(dead_code)]
 
 use std::cell::Cell;
 use std::fmt;
@@ -22,7 +21,6 @@ pub(in crate::import::onnx) struct Node<'a> {
     attributes: &'a [(&'a str, &'a Attribute)],
     is_read: Vec<Cell<bool>>,
     def: &'a mut OpDef,
-    constants: Vec<(usize, Tensor)>,
 }
 
 impl<'a> Node<'a> {
@@ -33,15 +31,15 @@ impl<'a> Node<'a> {
         def: &'a mut OpDef,
     ) -> Self {
         let is_read = vec![Cell::new(false); attributes.len()];
-        Node { op_type, opset, attributes, is_read, def, constants: Vec::new() }
+        Node { op_type, opset, attributes, is_read, def }
     }
 
-    /// Refuses the attributes that were not looked at, and gives the inputs that were set to constants.
-    pub fn finish(self) -> Result<Vec<(usize, Tensor)>, Vec<Refusal>> {
+    /// Refuses the attributes that were not looked at.
+    pub fn finish(self) -> Result<(), Vec<Refusal>> {
         let unread = self.attributes.iter().zip(&self.is_read).filter(|(_, is_read)| !is_read.get());
         let refusals: Vec<_> =
             unread.map(|((name, _), _)| self.refuse(format_args!("the attribute `{name}`"))).collect();
-        if refusals.is_empty() { Ok(self.constants) } else { Err(refusals) }
+        if refusals.is_empty() { Ok(()) } else { Err(refusals) }
     }
 
     pub fn op_type(&self) -> &'static str {
@@ -166,12 +164,6 @@ impl<'a> Node<'a> {
     /// The blobs that our op reads, for dropping or reordering. The empty name is an absent input.
     pub fn inputs_mut(&mut self) -> &mut Vec<String> {
         &mut self.def.inputs
-    }
-
-    /// Feeds an input from a constant, as for what an old opset has as an attribute. Reorder the inputs first.
-    pub fn set_input(&mut self, index: usize, value: impl Into<Tensor>) {
-        self.def.inputs.resize(self.def.inputs.len().max(index + 1), String::new());
-        self.constants.push((index, value.into()));
     }
 
     /// How many outputs there are, up to the last that is wanted. Our op must write them all.

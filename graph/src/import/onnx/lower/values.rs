@@ -22,7 +22,7 @@ fn constant(node: &mut Node<'_>) -> Lowered {
         node.tensor("value")?.cloned(),
         node.tensor("sparse_value")?.cloned(),
         node.float("value_float")?.map(Tensor::scalar),
-        node.tensor("value_floats")?.cloned(),
+        node.floats("value_floats")?.map(|values| values.to_vec().into()),
         node.int("value_int")?.map(Tensor::scalar),
         node.ints("value_ints")?.map(|values| values.to_vec().into()),
         node.text("value_string")?.map(|text| Tensor::scalar(text.to_string())),
