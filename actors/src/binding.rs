@@ -110,10 +110,6 @@ impl Bindings {
         bindings
     }
 
-    fn writes_state(&self) -> bool {
-        !self.plan.state_writes.is_empty()
-    }
-
     /// A frame that no run is using, with the weights of `binding` in it.
     pub fn frame(&self, binding: &Binding) -> Arc<Frame> {
         let frame = self.cache.lock().frames.pop().unwrap_or_else(|| Frame::new(&self.plan.program));
@@ -128,7 +124,7 @@ impl Bindings {
     /// Keeps a drained run's frame for another run, unless its weights have since been swapped.
     pub fn keep(&self, frame: &Arc<Frame>, binding: &Binding) {
         let mut cache = self.cache.lock();
-        if self.writes_state() || cache.binding.as_ref().is_some_and(|current| current.id == binding.id) {
+        if self.plan.writes_state() || cache.binding.as_ref().is_some_and(|current| current.id == binding.id) {
             cache.frames.push(frame.clone());
         }
     }
@@ -152,7 +148,8 @@ impl Bindings {
         if generation > cache.generation {
             let is_new = cache.binding.as_ref().is_none_or(|old| old.id != binding.id);
             // Idle frames would keep the old weights alive. A writer's hold none.
-            let frames = if is_new && !self.writes_state() { std::mem::take(&mut cache.frames) } else { Vec::new() };
+            let frames =
+                if is_new && !self.plan.writes_state() { std::mem::take(&mut cache.frames) } else { Vec::new() };
             let prepared = cache.prepared.take_if(|prepared| prepared.id <= binding.id);
             outdated = (cache.binding.replace(binding.clone()), prepared, frames);
             cache.generation = generation;

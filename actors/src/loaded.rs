@@ -15,7 +15,8 @@ use crate::admission::{Admission, Permit, Priority, Share};
 use crate::binding::{Binding, Bindings};
 use crate::caller::{Caller, Limits};
 use crate::control::Control;
-use crate::cpu::{Gate, Workers};
+use crate::costs::OpCost;
+use crate::cpu::{Gate, Tuner, Workers};
 use crate::hook::Observer;
 use crate::inside::is_in_op_of;
 use crate::outermost::Outermost;
@@ -41,6 +42,8 @@ pub struct LoadOptions {
     pub observers: Vec<Arc<dyn Observer>>,
     /// Whether this is an init net.
     pub is_init: bool,
+    /// What ops are known to take, as from [`LoadedNet::costs`]. Each counts as a first timing.
+    pub costs: Vec<OpCost>,
 }
 
 /// What a caller gives one run.
@@ -69,6 +72,29 @@ pub(crate) struct Finished {
     pub state: Vec<Arc<Entry>>,
 }
 
+/// Who asks for a run.
+#[derive(Clone, Copy, PartialEq)]
+enum Asker {
+    Caller,
+    Batcher,
+    /// One of the engine's own ops.
+    Op,
+}
+
+impl Asker {
+    /// Whether the run is part of work that the engine has taken on, and so must finish even as it drains.
+    fn is_accepted(self) -> bool {
+        self != Asker::Caller
+    }
+}
+
+/// What the audit needs to repeat a run.
+struct Audited {
+    inputs: Vec<Value>,
+    /// Its binding and seed, once it has started.
+    start: Option<(Arc<Binding>, u64)>,
+}
+
 /// What a run holds until it has drained.
 pub(crate) struct Admitted {
     pub ticket: usize,
@@ -82,6 +108,7 @@ pub struct LoadedNet {
     pub(crate) workspace: Arc<Workspace>,
     options: LoadOptions,
     watcher: Watcher,
+    pub(crate) tuner: Arc<Tuner>,
     pub(crate) bindings: Arc<Bindings>,
     own_admission: Option<Arc<Admission>>,
     share: Share,
@@ -106,7 +133,7 @@ impl LoadedNet {
         runtime: &Runtime,
         plan: Plan,
         workspace: Arc<Workspace>,
-        options: LoadOptions,
+        mut options: LoadOptions,
     ) -> Result<Arc<LoadedNet>, Failure> {
         let shared = runtime.shared().clone();
         if let Some(host) = plan.workers.first().and_then(|part| part.host) {
@@ -115,7 +142,10 @@ impl LoadedNet {
         }
         runtime.check_gpus(&plan.gpus).await?;
         let plan = Arc::new(plan);
+        let workers = options.max_parallel_ops.unwrap_or(usize::MAX).clamp(1, shared.config.workers);
+        let (program, engine, known) = (plan.program.clone(), shared.clone(), std::mem::take(&mut options.costs));
         let net = Arc::new(LoadedNet {
+            tuner: runtime.compute(move || Tuner::new(program, &engine.config, workers, &known)).await?,
             watcher: Watcher::new(&shared, &plan, &options)?,
             bindings: Bindings::new(shared.clone(), plan.clone(), workspace.clone()),
             own_admission: options.max_runs.map(|limit| Admission::new(limit.max(1))),
@@ -147,8 +177,9 @@ impl LoadedNet {
         self.counters.read()
     }
 
-    pub(crate) fn writes_state(&self) -> bool {
-        !self.plan.state_writes.is_empty()
+    /// What the ops that have been timed take. Those on a GPU are timed only in traced runs.
+    pub fn costs(&self) -> Vec<OpCost> {
+        self.tuner.costs.snapshot()
     }
 
     /// Runs the net, and gives a value for each of the plan's outputs. Dropping the future cancels the run.
@@ -162,16 +193,16 @@ impl LoadedNet {
             std::mem::take(&mut request.limits),
         );
         let control = &caller.control;
-        let audited_inputs = shared.config.audit.then(|| request.inputs.clone());
+        let mut audited = shared.config.audit.then(|| Audited { inputs: request.inputs.clone(), start: None });
 
-        let mut launched = None;
+        let mut is_launched = false;
         let answer = {
-            let mut launch = pin!(self.launch(control, request, may_join));
+            let mut launch = pin!(self.launch(control, request, may_join, audited.as_mut()));
             let answer = poll_fn(|cx| {
                 // A deadline also ends the wait for admission.
-                if launched.is_none() && !control.is_stopped() {
+                if !is_launched && !control.is_stopped() {
                     match launch.as_mut().poll(cx) {
-                        Poll::Ready(Ok(start)) => launched = Some(start),
+                        Poll::Ready(Ok(())) => is_launched = true,
                         Poll::Ready(Err(failure)) => return Poll::Ready(Err(failure)),
                         Poll::Pending => {}
                     }
@@ -181,7 +212,7 @@ impl LoadedNet {
             shared.driver.drive(answer).await
         };
         caller.seen(&answer);
-        if let (Some(inputs), Some((binding, seed))) = (audited_inputs, launched) {
+        if let Some(Audited { inputs, start: Some((binding, seed)) }) = audited {
             shared.audit.check(shared, &self.plan, inputs, &binding.entries, seed, &answer);
         }
         answer.map(|finished| finished.outputs)
@@ -210,12 +241,12 @@ impl LoadedNet {
     async fn admit(
         &self,
         priority: Priority,
-        no_wait: bool,
-        is_batch: bool,
-        is_nested: bool,
+        queue_limit: usize,
+        asker: Asker,
     ) -> Result<([Option<Permit>; 3], Option<Waiting>), Failure> {
+        let is_nested = asker == Asker::Op;
         let lines = [
-            self.writes_state().then_some((&self.workspace.turn, Priority::Normal, None)),
+            self.plan.writes_state().then_some((&self.workspace.turn, Priority::Normal, None)),
             self.own_admission.as_ref().filter(|_| !is_nested).map(|own| (own, priority, None)),
             (!is_nested).then_some((&self.shared.admission, priority, Some(&self.share))),
         ];
@@ -225,8 +256,7 @@ impl LoadedNet {
             *permit = admission.try_enter();
             if permit.is_none() {
                 if waiting.is_none() {
-                    let limit = if no_wait { 0 } else { self.shared.config.max_queued };
-                    waiting = Some(Waiting::new(&self.shared, is_batch || is_nested, Some(limit))?);
+                    waiting = Some(Waiting::new(&self.shared, asker.is_accepted(), Some(queue_limit))?);
                 }
                 *permit = Some(admission.enter(priority, share).await?);
             }
@@ -234,23 +264,30 @@ impl LoadedNet {
         Ok((permits, waiting))
     }
 
-    /// Waits for admission and starts the run. Gives its binding and its seed.
+    /// Waits for admission and starts the run.
     async fn launch(
         self: &Arc<Self>,
         control: &Arc<Control>,
         mut request: RunRequest,
         may_join: bool,
-    ) -> Result<(Arc<Binding>, u64), Failure> {
+        audited: Option<&mut Audited>,
+    ) -> Result<(), Failure> {
         let (shared, program) = (&self.shared, &self.plan.program);
         let asked = self.watcher.note_request();
         let is_nested = is_in_op_of(shared);
+        let asker = match (is_nested, request.is_batch) {
+            (true, _) => Asker::Op,
+            (_, true) => Asker::Batcher,
+            _ => Asker::Caller,
+        };
         let own_workers = (is_nested && request.caller_blocks).then(|| Workers::stand_in(&shared.clock)).transpose()?;
-        let (permits, waiting) = self.admit(request.priority, request.no_wait, request.is_batch, is_nested).await?;
+        let queue_limit = if request.no_wait { 0 } else { shared.config.max_queued };
+        let (permits, waiting) = self.admit(request.priority, queue_limit, asker).await?;
         if request.inputs.iter().any(|input| !device_of(input).is_cpu()) {
             Box::pin(self.fetch_inputs(&mut request.inputs)).await?;
         }
         let binding = self.bindings.current().await?;
-        let was_accepted = waiting.is_some() || request.is_batch || is_nested;
+        let was_accepted = waiting.is_some() || asker.is_accepted();
         let admitted = Admitted { ticket: shared.traffic.note_started(control, was_accepted)?, _permits: permits };
         drop(waiting);
 
@@ -262,6 +299,10 @@ impl LoadedNet {
         let id = shared.new_id();
         let checker = shared.config.sanity_check.watches(number).then(|| Checker::new(program));
         let watch = self.watcher.watch(id, number, asked, control);
+        if let Some(audited) = audited {
+            audited.start = Some((binding.clone(), seed));
+        }
+        let pace = self.tuner.clone().begin_run();
         let run = Run {
             id,
             shared: shared.clone(),
@@ -271,22 +312,23 @@ impl LoadedNet {
             seed,
             role: Role::Outermost(Outermost {
                 net: self.clone(),
-                binding: binding.clone(),
+                binding,
                 number: (!self.options.is_init).then_some(number),
                 callbacks: Mutex::new(request.callbacks),
             }),
-            gate: self.options.max_parallel_ops.filter(|&limit| limit < shared.config.workers).map(Gate::new),
+            gate: (self.tuner.workers < shared.config.workers).then(|| Gate::new(self.tuner.workers)),
             is_urgent: request.priority == Priority::High || is_nested || !program.cpu_only,
             own_workers,
-            is_watched: checker.is_some() || watch.as_ref().is_some_and(|watch| watch.sees_steps()),
+            is_watched: pace.is_timed() || checker.is_some() || watch.as_ref().is_some_and(|watch| watch.sees_steps()),
+            pace,
             watch,
             checker,
             unended: AtomicU32::new(program.endings),
             until_drained: Mutex::default(),
         };
-        let joins_in = may_join && program.cpu_only && !self.writes_state();
+        let joins_in = may_join && program.cpu_only && !self.plan.writes_state();
         run.start(Some(admitted), if joins_in { Run::join_in } else { Run::submit });
-        Ok((binding, seed))
+        Ok(())
     }
 
     /// Copies from GPUs the inputs that the host reads.

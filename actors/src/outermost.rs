@@ -46,7 +46,7 @@ impl Outermost {
         let mut finished = None;
         if run.control.commit() {
             let mut state = Vec::new();
-            if net.writes_state() {
+            if plan.writes_state() {
                 let entries =
                     plan.state_writes.iter().map(|write| Entry::new(read(write.port.slot), write.host_copy.map(read)));
                 state = entries.collect();
@@ -77,7 +77,7 @@ impl Outermost {
         // SAFETY: passed on to the caller.
         unsafe {
             frame.clear(ports.filter(|&slot| self.state_read(slot).is_none()));
-            if net.writes_state() {
+            if plan.writes_state() {
                 let written =
                     plan.state_writes.iter().flat_map(|write| [write.port.slot].into_iter().chain(write.host_copy));
                 frame.clear(written.chain(self.binding.slots()));

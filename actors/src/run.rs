@@ -20,7 +20,8 @@ use ringmail_ops::exec::{Slot, contain_panic};
 use ringmail_ops::{OpError, OpResult};
 
 use crate::control::Control;
-use crate::cpu::{Gate, Item, Workers};
+use crate::costs::stated_cost;
+use crate::cpu::{Gate, Item, Pace, Ranked, Workers};
 use crate::loaded::{Admitted, Callback};
 use crate::outermost::Outermost;
 use crate::runtime::Shared;
@@ -33,6 +34,7 @@ use crate::workspace::Entry;
 pub(crate) struct Frame {
     pub slots: Box<[Slot]>,
     pub releases: Box<[Countdown]>,
+    pub ranked: Ranked,
     /// The id of the binding whose weights are in the slots, or zero.
     pub binding: AtomicU64,
 }
@@ -42,6 +44,7 @@ impl Frame {
         Arc::new(Frame {
             slots: program.slots.iter().map(|slot| Slot::new(Value::UNSET, slot.reads)).collect(),
             releases: program.tasks.iter().map(|_| Countdown::default()).collect(),
+            ranked: Ranked::default(),
             binding: AtomicU64::new(0),
         })
     }
@@ -104,12 +107,13 @@ pub(crate) struct Run {
     pub control: Arc<Control>,
     pub seed: u64,
     pub role: Role,
+    pub pace: Pace,
     pub gate: Option<Arc<Gate>>,
     /// Whether its CPU ops go before others': it has high priority, or a GPU or another op waits for them.
     pub is_urgent: bool,
     /// The worker that stands in for one whose op blocks on this run.
     pub own_workers: Option<Arc<Workers>>,
-    /// Whether `watch` or `checker` looks at steps. If not, a step pays for this one test alone.
+    /// Whether `watch`, `checker` or `pace` looks at steps. If not, a step pays for this one test alone.
     pub is_watched: bool,
     pub watch: Option<Box<Watch>>,
     pub checker: Option<Checker>,
@@ -165,13 +169,7 @@ impl Run {
 
     /// The time that a step slept, plus what the user says it costs in simulation.
     pub fn stated_cost(&self, step: u32, slept: Duration) -> Duration {
-        let costs = &self.shared.config.op_costs;
-        if costs.is_empty() {
-            return slept;
-        }
-        let defs = self.program.details[step as usize].members.iter().map(|&op| &self.program.net.ops[op as usize]);
-        let stated = defs.filter_map(|def| costs.get(&def.name).or_else(|| costs.get(&def.op_type)));
-        stated.copied().reduce(Duration::saturating_add).unwrap_or_default().saturating_add(slept)
+        stated_cost(&self.program, step, &self.shared.config.op_costs).unwrap_or_default().saturating_add(slept)
     }
 
     pub fn take_callback(&self, number: usize) -> Option<Callback> {
@@ -243,6 +241,7 @@ impl Run {
         let frame = Frame::new(program);
         // SAFETY: the step is under way, and no step is using the new frame.
         unsafe { inputs.iter().zip(self.inputs(step)).for_each(|(&slot, value)| frame.put(slot, value)) };
+        let pace = self.pace.tuner.of_branch(program, &self.shared.config).begin_run();
         Run {
             id: self.shared.new_id(),
             shared: self.shared.clone(),
@@ -254,7 +253,8 @@ impl Run {
             gate: self.gate.clone(),
             is_urgent: self.is_urgent,
             own_workers: self.own_workers.clone(),
-            is_watched: self.is_watched,
+            is_watched: self.is_watched || pace.is_timed(),
+            pace,
             watch: self.watch.as_ref().map(|watch| watch.branch(self, step, side, program.steps.len())),
             checker: self.checker.as_ref().map(|_| Checker::new(program)),
             unended: AtomicU32::new(program.endings),
@@ -265,8 +265,14 @@ impl Run {
     /// Notes the end of one of the tasks that `Program::endings` counts.
     #[inline]
     pub fn end_task(&self) {
+        self.end_tasks(1);
+    }
+
+    /// Notes the end of several. It must be at least one.
+    #[inline]
+    pub fn end_tasks(&self, count: u32) {
         // AcqRel: whoever finishes the run must see all that its tasks did.
-        if self.unended.fetch_sub(1, Ordering::AcqRel) == 1 {
+        if self.unended.fetch_sub(count, Ordering::AcqRel) == count {
             self.finish();
         }
     }
@@ -285,6 +291,7 @@ impl Run {
                 parent.end_turn(*step, turns, self.take_results(parent.branch(*step, 0)));
             },
         }
+        self.pace.end(self);
     }
 
     /// Empties the frame of a run of `branch`, and gives its outputs.

@@ -10,13 +10,19 @@ impl Countdown {
     /// Counts one of `expected` arrivals. The last one gets `true`, and sees all that the others did before theirs.
     #[inline]
     pub fn arrive(&self, expected: u32) -> bool {
-        if expected == 1 {
+        self.arrive_as(1, expected)
+    }
+
+    /// Counts `count` arrivals at once.
+    #[inline]
+    pub fn arrive_as(&self, count: u32, expected: u32) -> bool {
+        if expected == count {
             return true;
         }
         // Whoever finds all the others counted need not count itself, which saves a locked instruction.
         // Acquire pairs with the others' Release: their writes to blobs must be seen by the task they release.
-        let last =
-            self.0.load(Ordering::Acquire) + 1 == expected || self.0.fetch_add(1, Ordering::AcqRel) + 1 == expected;
+        let last = self.0.load(Ordering::Acquire) + count == expected
+            || self.0.fetch_add(count, Ordering::AcqRel) + count == expected;
         if last {
             // The next round starts only after this one's task has run, which orders it after this store.
             self.0.store(0, Ordering::Relaxed);

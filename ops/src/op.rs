@@ -1,6 +1,7 @@
 //! The trait that built-in ops and users' ops share.
 
 use std::any::Any;
+use std::time::Duration;
 
 use crate::{Args, GpuContext, OpContext, OpError, OpResult, ShapeContext};
 
@@ -29,6 +30,12 @@ pub trait Op: Any + Send + Sync {
     fn writes_output(&self, index: usize) -> bool {
         let _ = index;
         true
+    }
+
+    /// How long the op expects to take, if it can tell without its inputs. Ready ops on the longest path go first, and
+    /// this counts until the op has been timed.
+    fn expected_time(&self) -> Option<Duration> {
+        None
     }
 }
 

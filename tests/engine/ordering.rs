@@ -81,6 +81,47 @@ fn threads_overlap_what_is_independent_and_order_each_hazard() {
 }
 
 #[test]
+fn ops_that_were_tiny_overlap_once_they_wait_for_each_other() {
+    let (meeting, mut g) = (Arc::new(std::sync::Mutex::new(None::<Meeting>)), Graph::new());
+    let start = g.op("Spin").output("start");
+    for _ in 0..2 {
+        let meeting = meeting.clone();
+        let meet = move |_: &mut ringmail::OpContext<'_>| {
+            let meeting = meeting.lock().unwrap().clone();
+            meeting.iter().inspect(|meeting| meeting.arrive()).for_each(|meeting| meeting.wait_for(2));
+            Ok(())
+        };
+        g.closure("", meet).input(start).add();
+    }
+    let engine = threads(2);
+    let net = engine.load(g).wait().unwrap();
+    for run in 0..200 {
+        *meeting.lock().unwrap() = (run == 50 || run >= 150).then(Meeting::default);
+        if run % 3 == 0 { engine.block_on(net.run().deadline(PATIENCE)) } else { net.run().wait() }.unwrap();
+    }
+}
+
+#[test]
+fn ready_chains_go_in_the_order_of_their_longest_paths() {
+    let mut g = Graph::new();
+    // Two workers need over 60 ms unless `head` and `long` go first.
+    for (name, after, duration_ms) in [
+        ("a", None, 15),
+        ("b", None, 15),
+        ("c", None, 15),
+        ("head", None, 5),
+        ("short", Some("head"), 15),
+        ("long", Some("head"), 55),
+    ] {
+        sleep(&mut g, Device::CPU, duration_ms).inputs(after).output(name);
+    }
+    for seed in 0..5 {
+        let engine = simulation(0).workers(2).seed(seed).build().unwrap();
+        assert_near(time_run(&engine, &engine.load(g.clone()).wait().unwrap()), 60.0);
+    }
+}
+
+#[test]
 fn each_op_runs_once_in_each_of_100_runs() {
     let cpu = Device::CPU;
     // A diamond with a tail on the CPU, and the shape of `two-gpus`.

@@ -2,8 +2,14 @@
 
 mod futures;
 mod gate;
+mod groups;
+mod ranked;
+mod schedule;
 mod steps;
+#[cfg(test)]
+pub(crate) mod tests;
 mod threads;
+mod tuner;
 mod virtual_workers;
 
 use std::sync::Arc;
@@ -12,11 +18,14 @@ use std::time::Duration;
 
 use futures::{BoxFuture, Futures};
 pub(crate) use gate::Gate;
+pub(crate) use ranked::Ranked;
 use ringmail_devices::pool::{Lane, Pool};
-use ringmail_devices::{Clock, ErrorKind, Failure};
+use ringmail_devices::{Clock, Countdown, ErrorKind, Failure};
 use ringmail_ops::{Host, SerialHost};
+use schedule::Edge;
 use threads::PoolHost;
 use tokio::sync::oneshot;
+pub(crate) use tuner::{Pace, Tuner};
 use virtual_workers::VirtualWorkers;
 
 use crate::control::Control;
@@ -26,26 +35,46 @@ use crate::run::Run;
 use crate::runtime::{Config, Shared, shut_down};
 use crate::scheduler::Fences;
 
-/// Where in a run a worker begins: at the start of a task, or just after a step that had to wait.
+/// Where in a run a worker begins.
+#[derive(Clone, Copy)]
+enum Start {
+    /// At the start of this task.
+    Task(u32),
+    /// Just after this step, which had to wait.
+    After(u32),
+    /// In a group, at this position of `Schedule::walked`.
+    Walk(u32),
+    /// At whichever ready item has the highest rank by then.
+    Best,
+}
+
+/// A [`Start`], packed into the number that the pool queues.
 #[derive(Clone, Copy)]
 pub(crate) struct Item(u32);
 
 impl Item {
+    const BEST: Item = Item(3);
+
     #[inline]
     pub fn task(task: u32) -> Item {
-        Item(task << 1)
+        Item(task << 2)
     }
 
     pub fn resume(step: u32) -> Item {
-        Item(step << 1 | 1)
+        Item(step << 2 | 1)
     }
 
-    /// The task, its next step, and whether that step only has to be ended.
+    fn walk(position: u32) -> Item {
+        Item(position << 2 | 2)
+    }
+
     #[inline]
-    fn position(self, run: &Run) -> (u32, u32, bool) {
-        match (self.0 >> 1, self.0 & 1) {
-            (task, 0) => (task, run.task(task).steps.start, false),
-            (step, _) => (run.program.details[step as usize].task, step, true),
+    fn start(self) -> Start {
+        match (self.0 >> 2, self.0 & 3) {
+            (task, 0) => Start::Task(task),
+            (step, 1) => Start::After(step),
+            (position, 2) => Start::Walk(position),
+            _ => Start::Best,
         }
     }
 }
@@ -85,13 +114,20 @@ impl Workers {
 }
 
 impl Run {
+    #[inline]
+    fn counter(&self, edge: &Edge) -> &Countdown {
+        &self.frame.releases[edge.task as usize]
+    }
+
     fn lane(&self, ordinary: Lane) -> Lane {
         if self.is_urgent { Lane::Urgent } else { ordinary }
     }
 
     fn submit_in(self: &Arc<Self>, lane: Lane, items: impl IntoIterator<Item = Item>) {
         match self.own_workers.as_deref().unwrap_or(&self.shared.workers) {
-            Workers::Threads(pool) => pool.inject(self, self.lane(lane), items.into_iter().map(|item| item.0)),
+            Workers::Threads(pool) => {
+                pool.inject(self, self.lane(lane), items.into_iter().map(|item| self.enlist(item).0))
+            }
             Workers::Virtual(workers) => workers.submit(self, items),
         }
     }
@@ -110,9 +146,8 @@ impl Run {
     pub fn join_in(self: &Arc<Self>) {
         match self.own_workers.as_deref().unwrap_or(&self.shared.workers) {
             Workers::Threads(pool) => {
-                pool.join_in(self, self.lane(Lane::Fresh), roots(self).map(|item| item.0), || {
-                    self.control.is_answered()
-                })
+                let roots = roots(self).map(|item| self.enlist(item).0);
+                pool.join_in(self, self.lane(Lane::Fresh), roots, || self.control.is_answered())
             }
             Workers::Virtual(_) => self.submit(),
         }
@@ -120,7 +155,7 @@ impl Run {
 }
 
 fn roots(run: &Run) -> impl DoubleEndedIterator<Item = Item> + ExactSizeIterator {
-    run.program.cpu_roots.iter().map(|&task| Item::task(task))
+    run.pace.schedule.roots.iter().copied()
 }
 
 impl Shared {

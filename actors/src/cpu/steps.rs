@@ -6,6 +6,7 @@
 use std::future::poll_fn;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use ringmail_devices::{Failure, Value};
@@ -30,6 +31,13 @@ pub(super) enum Rest {
     CheckFailed(Box<Failure>),
 }
 
+impl Rest {
+    /// Whether the step has to wait, rather than having failed.
+    pub fn is_wait(&self) -> bool {
+        !matches!(self, Rest::OpFailed(_) | Rest::CheckFailed(_))
+    }
+}
+
 /// Does the worker's part of a step. `worker` gives the worker's number.
 ///
 /// # Safety
@@ -48,10 +56,26 @@ unsafe fn begin_watched(run: &Run, index: u32, host: &dyn Host, worker: usize) -
     // SAFETY: passed on to the caller.
     run.in_step(index, || unsafe {
         match before(run, index, host, worker) {
+            Ok(()) if run.pace.is_timed() => begin_timed(run, index, host),
             Ok(()) => begin_plain(run, index, host),
             Err(failure) => Some(Rest::CheckFailed(failure)),
         }
     })
+}
+
+/// # Safety
+/// As for [`begin`].
+unsafe fn begin_timed(run: &Run, index: u32, host: &dyn Host) -> Option<Rest> {
+    /// What a step that waits is taken to cost. It keeps the step out of groups.
+    const WAIT: Duration = Duration::from_micros(100);
+    let start = Instant::now();
+    // SAFETY: passed on to the caller.
+    let rest = unsafe { begin_plain(run, index, host) };
+    let time = start.elapsed();
+    if !run.control.is_stopped() && rest.as_ref().is_none_or(Rest::is_wait) {
+        run.pace.note(index, if rest.is_some() { time + WAIT } else { time });
+    }
+    rest
 }
 
 /// # Safety
@@ -191,27 +215,17 @@ unsafe fn after(run: &Run, index: u32, host: &dyn Host) {
     checker.after(run, index, &inputs, &outputs, host).unwrap_or_else(|failure| run.control.fail(failure));
 }
 
-/// Releases a task's children. Returns the first on the CPU that became ready, and passes any others to `also_ready`.
+/// Ends a task. Its children on the CPU are released as the iterator is used up, and it gives those that became ready.
 #[inline(always)]
-pub(super) fn end_task(run: &Arc<Run>, id: u32, mut also_ready: impl FnMut(Item)) -> Option<Item> {
-    let (program, task) = (&*run.program, run.task(id));
-    if !program.cpu_only {
+pub(super) fn end_task(run: &Arc<Run>, id: u32) -> impl Iterator<Item = Item> {
+    if !run.program.cpu_only {
         tell_other_devices(run, id);
     }
-    let children = program.local_children(task);
-    if children.is_empty() {
+    let edges = run.pace.schedule.edges(id);
+    if edges.is_empty() {
         run.end_task();
     }
-    let mut first = None;
-    for &child in children {
-        if run.frame.releases[child as usize].arrive(run.task(child).waits) {
-            match first {
-                None => first = Some(Item::task(child)),
-                Some(_) => also_ready(Item::task(child)),
-            }
-        }
-    }
-    first
+    edges.iter().filter(|edge| run.counter(edge).arrive(edge.waits)).map(|edge| edge.item)
 }
 
 #[inline(never)]

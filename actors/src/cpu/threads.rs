@@ -9,7 +9,8 @@ use ringmail_devices::pool::{Work, Worker};
 use ringmail_ops::Host;
 use ringmail_ops::exec::contain_panic;
 
-use super::{Item, steps};
+use super::groups::{self, Next};
+use super::{Item, Start, steps};
 use crate::control::Control;
 use crate::inside::Inside;
 use crate::run::Run;
@@ -57,6 +58,19 @@ impl Host for PoolHost<'_> {
     }
 }
 
+impl PoolHost<'_> {
+    /// Returns the first of these ready items for this worker, and offers the others to all.
+    #[inline(always)]
+    pub fn share_out(&self, run: &Run, ready: impl Iterator<Item = Item>) -> Option<Item> {
+        let mut ready = ready.map(|item| run.enlist(item));
+        let first = ready.next()?;
+        if ready.map(|item| self.worker.push(item.0)).count() > 0 {
+            self.worker.publish();
+        }
+        Some(first)
+    }
+}
+
 // SAFETY: a run holds itself in `until_drained` until its last task has ended, which is after all its items started.
 unsafe impl Work for Run {
     fn run(run: &Arc<Run>, item: u32, worker: &Worker<'_, Run>) {
@@ -68,7 +82,7 @@ unsafe impl Work for Run {
         let host = PoolHost { worker, shared: &run.shared, control: &run.control, seed: run.seed };
         let (mut first, in_step) = (item, Cell::new(None));
         while let Err(error) = contain_panic(|| {
-            run_tasks(run, first, &host, &in_step);
+            run_items(run, first, &host, &in_step);
             Ok(())
         }) {
             let Some(step) = in_step.take() else { break };
@@ -81,21 +95,48 @@ unsafe impl Work for Run {
             gate.leave();
         }
     }
-}
 
-/// A worker keeps one ready child for itself. `in_step` says which step a panic comes from.
-#[inline(never)]
-fn run_tasks(run: &Arc<Run>, first: Item, host: &PoolHost<'_>, in_step: &Cell<Option<u32>>) {
-    let mut next = Some(first);
-    while let Some(item) = next {
-        next = run_task(run, item, host, in_step);
+    fn take_over(run: &Arc<Run>, position: u32) {
+        run.pace.tuner.note_stall(run.pace.schedule.walked[position as usize]);
+        groups::break_up(run, position);
     }
 }
 
-/// Takes a task to its end or to a step that waits. Returns a child that became ready.
+/// A worker keeps one ready item for itself. `in_step` says which step a panic comes from.
+#[inline(never)]
+fn run_items(run: &Arc<Run>, first: Item, host: &PoolHost<'_>, in_step: &Cell<Option<u32>>) {
+    let mut next = Some(first);
+    while let Some(item) = next {
+        let (task, step, is_resumed) = match item.start() {
+            Start::Task(task) => (task, run.task(task).steps.start, false),
+            Start::After(step) => (run.program.details[step as usize].task, step, true),
+            Start::Best => {
+                next = run.frame.ranked.pop();
+                continue;
+            }
+            Start::Walk(position) => match groups::walk(run, position, host) {
+                Next::Task(task, step) => (task, step, false),
+                Next::Item(item) => {
+                    next = Some(item);
+                    continue;
+                }
+                Next::Nothing => return,
+            },
+        };
+        next = run_task(run, task, step, is_resumed, host, in_step);
+    }
+}
+
+/// Takes a task from the step `first` to its end or to a step that waits. Returns an item that became ready.
 #[inline(always)]
-fn run_task(run: &Arc<Run>, item: Item, host: &PoolHost<'_>, in_step: &Cell<Option<u32>>) -> Option<Item> {
-    let (task, first, mut is_resumed) = item.position(run);
+fn run_task(
+    run: &Arc<Run>,
+    task: u32,
+    first: u32,
+    mut is_resumed: bool,
+    host: &PoolHost<'_>,
+    in_step: &Cell<Option<u32>>,
+) -> Option<Item> {
     for step in first..run.task(task).steps.end {
         if host.control.is_stopped() {
             break;
@@ -121,15 +162,7 @@ fn run_task(run: &Arc<Run>, item: Item, host: &PoolHost<'_>, in_step: &Cell<Opti
         }
     }
     in_step.set(None);
-    let mut pushed = false;
-    let next = steps::end_task(run, task, |item| {
-        host.worker.push(item.0);
-        pushed = true;
-    });
-    if pushed {
-        host.worker.publish();
-    }
-    next
+    host.share_out(run, steps::end_task(run, task))
 }
 
 /// Puts the rest of a task back in the queue, so that the worker takes urgent work first.

@@ -1,5 +1,6 @@
 //! The CPU's workers under virtual time. An op computes at once, and its worker stays busy for the modelled cost.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,19 +10,19 @@ use ringmail_devices::{Clock, Cost, TensorInternals};
 use ringmail_ops::exec::contain_panic;
 use ringmail_ops::{Host, SerialHost, mix_seed};
 
-use super::Item;
 use super::steps::{self, Rest};
+use super::{Item, Start};
 use crate::inside::Inside;
 use crate::run::Run;
 use crate::runtime::Config;
 
-/// Urgent runs first, then older ones, and within a run an order that the seed chooses.
-type Rank = (bool, u64, u64, u64);
+/// Urgent runs first, then older ones, and within a run by rank. The seed chooses among equals.
+type Place = (bool, u64, Reverse<u32>, u64, u64);
 
 struct State {
     /// The numbers of the idle workers.
     free: BTreeSet<usize>,
-    ready: BTreeMap<Rank, (Arc<Run>, Item)>,
+    ready: BTreeMap<Place, (Arc<Run>, Item)>,
     submitted: u64,
 }
 
@@ -42,11 +43,19 @@ impl VirtualWorkers {
         let mut state = self.state.lock();
         for item in items {
             state.submitted += 1;
-            let key = (!run.is_urgent, run.id, mix_seed(self.seed, state.submitted), state.submitted);
+            let rank = Reverse(run.rank(item).unwrap_or(u32::MAX));
+            let key = (!run.is_urgent, run.id, rank, mix_seed(self.seed, state.submitted), state.submitted);
             state.ready.insert(key, (run.clone(), item));
         }
         drop(state);
         self.dispatch_soon();
+    }
+
+    /// Whether an item of this run that has a higher rank is waiting for a worker.
+    fn has_better(&self, run: &Run, item: Item) -> bool {
+        let place = |rank| (!run.is_urgent, run.id, Reverse(rank), 0, 0);
+        let better = place(u32::MAX)..place(run.rank(item).unwrap_or(u32::MAX));
+        self.state.lock().ready.range(better).next().is_some()
     }
 
     fn dispatch_soon(self: &Arc<Self>) {
@@ -81,7 +90,11 @@ impl VirtualWorkers {
     /// Goes on from `item` until a step takes time or the worker is free.
     fn work(self: &Arc<Self>, worker: usize, run: Arc<Run>, mut item: Item) {
         loop {
-            let (task, mut step, is_resumed) = item.position(&run);
+            let (task, mut step, is_resumed) = match item.start() {
+                Start::Task(task) => (task, run.task(task).steps.start, false),
+                Start::After(step) => (run.program.details[step as usize].task, step, true),
+                Start::Walk(_) | Start::Best => unreachable!("only threads group tasks and queue stand-ins"),
+            };
             if is_resumed && !run.control.is_stopped() {
                 // SAFETY: a step is resumed once, after it has begun.
                 let end = || unsafe { steps::end(&run, step, &self.host(&run)) };
@@ -95,7 +108,16 @@ impl VirtualWorkers {
             if step < run.task(task).steps.end && !run.control.is_stopped() {
                 return self.begin(worker, run, step);
             }
-            match steps::end_task(&run, task, |item| self.submit(&run, [item])) {
+            let mut ready = steps::end_task(&run, task);
+            let kept = ready.next().filter(|&first| {
+                let is_outranked = self.has_better(&run, first);
+                if is_outranked {
+                    self.submit(&run, [first]);
+                }
+                !is_outranked
+            });
+            ready.for_each(|item| self.submit(&run, [item]));
+            match kept {
                 Some(child) => item = child,
                 None => return self.free_worker(worker, &run),
             }

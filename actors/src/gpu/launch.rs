@@ -41,7 +41,7 @@ impl Launcher<'_> {
         let run = self.run;
         // SAFETY: passed on to the caller.
         let queue_step = |launcher: &mut Self| unsafe { launcher.queue_step(step) };
-        let Some(watch) = run.watch.as_ref().filter(|_| run.is_watched) else { return queue_step(self) };
+        let Some(watch) = run.watch.as_ref().filter(|watch| watch.sees_steps()) else { return queue_step(self) };
         let site = Arc::new(Site { run: run.clone(), step });
         run.in_step(step, || {
             watch.start_step(run, step, self.stream, |work| self.queue_for_observers(&site, work));

@@ -48,6 +48,9 @@ impl Origin for Site {
     fn ran(&self, stream: Stream, start: Duration, end: Duration) {
         let Run { shared, program, id, watch, .. } = &*self.run;
         watch.iter().for_each(|watch| watch.ran(self.step, stream, start, end));
+        if !shared.clock.is_virtual() && !self.is_stopped() {
+            self.run.pace.tuner.costs.note(self.step, end.saturating_sub(start));
+        }
         if shared.config.history {
             let (device, label) = (program.device_of(self.step), program.label(self.step));
             shared.note_work(start, end, format_args!("{device} stream {stream} run {id} {label}"));

@@ -1,9 +1,11 @@
 //! The CPU's worker threads: work stealing, pieces of one op, and blocking callers who join in.
 //!
-//! `seats.rs` explains who may work and how sleepers are woken.
+//! `seats.rs` explains who may work and how sleepers are woken, and `walk.rs` how small jobs skip the queues.
 
+mod barrier;
 mod seats;
 mod split;
+mod walk;
 
 use std::cell::Cell;
 use std::sync::Arc;
@@ -15,6 +17,8 @@ use crossbeam_utils::CachePadded;
 use parking_lot::Mutex;
 use seats::Seats;
 use split::Split;
+pub use walk::Walk;
+use walk::{Lookout, Trail};
 
 /// How long an idle worker looks for work before it sleeps. Waking it again costs some tens of microseconds.
 const SEARCH_TIME: Duration = Duration::from_micros(150);
@@ -28,6 +32,9 @@ const PIECE_POLLS: usize = 32;
 pub unsafe trait Work: Send + Sync + Sized + 'static {
     /// Runs one item. It must not panic.
     fn run(work: &Arc<Self>, item: u32, worker: &Worker<'_, Self>);
+
+    /// Deals with all the jobs of a [`Walk`] but the one at `position`, where its walker is held up.
+    fn take_over(work: &Arc<Self>, position: u32);
 }
 
 /// How soon items from outside the pool are taken.
@@ -63,6 +70,8 @@ struct Shared<W: Work> {
     chores: Injector<Chore<W>>,
     stealers: Vec<Stealer<Job<W>>>,
     splits: Vec<CachePadded<Split>>,
+    trails: Vec<CachePadded<Trail>>,
+    lookout: Lookout,
     /// More would take a core from a thread that has work, or every seat from a caller who could join in.
     most_searchers: usize,
 }
@@ -95,6 +104,21 @@ pub fn join_unless_current(thread: JoinHandle<()>) {
     }
 }
 
+/// Work contains its own panics, but letting go of it drops users' values. The thread must not be lost.
+fn contain(duty: impl FnOnce()) {
+    drop(std::panic::catch_unwind(std::panic::AssertUnwindSafe(duty)));
+}
+
+/// # Safety
+/// The pointer came from an `Arc` that is still alive.
+unsafe fn another_count<W>(work: *const W) -> Arc<W> {
+    // SAFETY: passed on to the caller.
+    unsafe {
+        Arc::increment_strong_count(work);
+        Arc::from_raw(work)
+    }
+}
+
 fn until_settled<T>(mut steal: impl FnMut() -> Steal<T>) -> Option<T> {
     std::iter::repeat_with(&mut steal).find(|attempt| !attempt.is_retry())?.success()
 }
@@ -108,17 +132,22 @@ impl<W: Work> Pool<W> {
         let shared = Arc::new(Shared {
             stealers: seats.iter().map(|seat| seat.queue.stealer()).collect(),
             splits: seats.iter().map(|_| CachePadded::default()).collect(),
+            trails: seats.iter().map(|_| CachePadded::default()).collect(),
+            lookout: Lookout::default(),
             seats: CachePadded::new(Seats::new(seats)),
             injected: Default::default(),
             chores: Injector::new(),
             most_searchers: workers.min(cores).saturating_sub(1),
         });
         let pool = Pool { shared, threads: Mutex::default() };
-        for number in 0..workers {
+        let start = |name: String, duty: fn(&Shared<W>)| {
             let shared = pool.shared.clone();
-            let thread =
-                std::thread::Builder::new().name(format!("ringmail-cpu-{number}")).spawn(move || shared.serve());
-            pool.threads.lock().push(thread?);
+            let thread = std::thread::Builder::new().name(name).spawn(move || duty(&shared));
+            thread.map(|thread| pool.threads.lock().push(thread))
+        };
+        (0..workers).try_for_each(|number| start(format!("ringmail-cpu-{number}"), Shared::serve))?;
+        if workers > 1 {
+            start("ringmail-lookout".into(), Shared::keep_watch)?;
         }
         Ok(pool)
     }
@@ -180,6 +209,7 @@ impl<W: Work> Pool<W> {
     /// Ends the threads once they run out of work, and waits for them.
     pub fn stop(&self) {
         self.shared.seats.close();
+        self.shared.lookout.dismiss();
         let threads = std::mem::take(&mut *self.threads.lock());
         threads.into_iter().for_each(join_unless_current);
     }
@@ -202,13 +232,19 @@ impl<W: Work> Shared<W> {
             || self.splits.iter().any(|split| split.is_open(None))
     }
 
+    fn keep_watch(&self) {
+        let trails: Vec<&Trail> = self.trails.iter().map(|trail| &**trail).collect();
+        // SAFETY: the walker is running an item of the work, so it holds a count.
+        let hold = |work: *const ()| unsafe { another_count(work.cast::<W>()) };
+        self.lookout.keep_watch(&trails, hold, |work, position| contain(move || W::take_over(&work, position)));
+    }
+
     fn serve(&self) {
         while let Some(seat) = self.seats.sleep() {
             let worker = Worker { shared: self, seat, current: Cell::new(std::ptr::null()) };
             while let Some(found) = worker.search() {
                 self.seats.stop_searching(|| self.has_work());
-                // Work contains its own panics, but letting go of it drops users' values. The seat must not be lost.
-                drop(std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| worker.work_from(found))));
+                contain(|| worker.work_from(found));
                 self.seats.start_searching();
             }
             self.seats.leave(worker.seat, true, || self.has_work());
@@ -252,6 +288,14 @@ impl<W: Work> Worker<'_, W> {
         }
     }
 
+    /// Begins a walk for the work that is running. If it `may_be_taken` and lasts far longer than `expected`, it goes to
+    /// [`Work::take_over`].
+    #[inline]
+    pub fn begin_walk(&self, position: u32, expected: Duration, may_be_taken: bool) -> Walk<'_> {
+        let lookout = (may_be_taken && self.threads() > 1).then_some(&self.shared.lookout);
+        self.shared.trails[self.seat.index].begin(self.current.get().cast(), position, expected, lookout)
+    }
+
     /// Does what was found, then whatever else is at hand.
     fn work_from(&self, first: Found<W>) {
         // One count serves all consecutive items of a work.
@@ -262,10 +306,7 @@ impl<W: Work> Worker<'_, W> {
                 Found::Job(job) => {
                     held.take_if(|work| Arc::as_ptr(work) != job.work);
                     // SAFETY: the pointer came from an `Arc`, which `Work` keeps alive until this item starts.
-                    let work = held.get_or_insert_with(|| unsafe {
-                        Arc::increment_strong_count(job.work);
-                        Arc::from_raw(job.work)
-                    });
+                    let work = held.get_or_insert_with(|| unsafe { another_count(job.work) });
                     self.current.set(job.work);
                     W::run(work, job.item, self);
                 }

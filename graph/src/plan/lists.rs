@@ -9,7 +9,7 @@ pub struct Lists {
 
 impl Lists {
     /// Adds the next item's list.
-    pub(crate) fn push(&mut self, list: &[u32]) {
+    pub fn push(&mut self, list: &[u32]) {
         self.items.extend_from_slice(list);
         self.ends.push(self.items.len() as u32);
     }
@@ -26,7 +26,7 @@ impl Lists {
     }
 
     /// For each item, the items whose lists name it, in ascending order.
-    pub(crate) fn reversed(&self) -> Lists {
+    pub fn reversed(&self) -> Lists {
         let mut next = vec![0u32; self.ends.len()];
         for &item in &self.items {
             next[item as usize] += 1;

@@ -238,6 +238,11 @@ impl Plan {
             None => Ok(plan),
         }
     }
+
+    /// Whether runs replace blobs of the workspace.
+    pub fn writes_state(&self) -> bool {
+        !self.state_writes.is_empty()
+    }
 }
 
 impl Planner<'_> {

@@ -49,6 +49,10 @@ impl Op for Sleep {
         // SAFETY: the shape rule made the output two `int64`s.
         unsafe { cx.occupy(self.0, times) }
     }
+
+    fn expected_time(&self) -> Option<Duration> {
+        Some(self.0)
+    }
 }
 
 struct Spin {
@@ -81,5 +85,9 @@ impl Op for Spin {
         // SAFETY: nothing is written.
         unsafe { cx.occupy(self.duration, DevicePtr::default()) }?;
         self.outcome()
+    }
+
+    fn expected_time(&self) -> Option<Duration> {
+        Some(self.duration)
     }
 }

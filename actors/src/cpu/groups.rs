@@ -1,0 +1,140 @@
+//! Walking a group of tiny tasks, and breaking it up when that goes slowly or a step has to wait.
+//!
+//! Breaking up leaves the run as if the group's tasks had run on their own so far. It is done once, by the walker or by
+//! the pool's lookout, and the walker then goes on with the one task it was at.
+
+use std::sync::Arc;
+
+use ringmail_devices::pool::Walk;
+use ringmail_ops::exec::contain_panic;
+
+use super::Item;
+use super::schedule::Group;
+use super::steps::{self, Rest};
+use super::threads::PoolHost;
+use crate::run::Run;
+
+/// Why a walk has stopped.
+enum Halt {
+    /// Every step has ended, or the run has failed.
+    Done,
+    /// The step at the walk's position has not begun, as the lookout wants the walk.
+    Wanted,
+    /// The step at the walk's position has ended, and urgent work waits.
+    MakesWay,
+    /// The step at the walk's position has begun, and has to wait.
+    Waits(Rest),
+}
+
+/// How a worker goes on after a walk.
+pub(super) enum Next {
+    Nothing,
+    Item(Item),
+    /// With this task, from this step, which has not begun.
+    Task(u32, u32),
+}
+
+/// Walks a group from `start`, which is a position in `Schedule::walked`.
+#[inline(never)]
+pub(super) fn walk(run: &Arc<Run>, start: u32, host: &PoolHost<'_>) -> Next {
+    let (walked, worker) = (&run.pace.schedule.walked, host.worker);
+    let group = run.pace.schedule.group(task_at(run, start));
+    let walk = worker.begin_walk(start, group.cost, run.pace.tuner.workers > 1);
+    // SAFETY: the group is ready, its steps before `start` have ended, and this is the only walk over the others.
+    let halt = contain_panic(|| Ok(unsafe { take_steps(run, &walk, start..group.positions.end, host) }));
+    let position = walk.position();
+    let halt = halt.unwrap_or_else(|error| {
+        run.fail_step(walked[position as usize], error);
+        run.note_end(walked[position as usize]);
+        Halt::Done
+    });
+    let kept = match (walk.end(), &halt) {
+        (Some(kept), _) => kept,
+        (None, Halt::Done) => return leave(run, group, host),
+        (None, Halt::MakesWay) if position + 1 == group.positions.end => return leave(run, group, host),
+        (None, Halt::MakesWay) => {
+            worker.push(Item::walk(position + 1).0);
+            worker.publish();
+            return Next::Nothing;
+        }
+        (None, Halt::Wanted | Halt::Waits(_)) => {
+            break_up(run, position);
+            position
+        }
+    };
+    let (task, step) = (task_at(run, kept), walked[kept as usize]);
+    match halt {
+        Halt::Wanted if kept == position => Next::Task(task, step),
+        Halt::Waits(rest) => {
+            // SAFETY: the step has begun, and is left alone as it waits.
+            unsafe { steps::settle(run, step, rest) };
+            Next::Nothing
+        }
+        _ => Next::Task(task, step + 1),
+    }
+}
+
+/// # Safety
+/// Each of these steps may begin once those before it have ended, and nothing else begins them unless the walk is taken.
+#[inline(always)]
+unsafe fn take_steps(run: &Arc<Run>, walk: &Walk<'_>, positions: std::ops::Range<u32>, host: &PoolHost<'_>) -> Halt {
+    let steps = &run.pace.schedule.walked[positions.start as usize..positions.end as usize];
+    for (position, &step) in positions.zip(steps) {
+        if host.control.is_stopped() {
+            break;
+        }
+        if !walk.advance(position) {
+            return Halt::Wanted;
+        }
+        // SAFETY: passed on to the caller. The walk has not been taken at an earlier position.
+        unsafe {
+            match steps::begin(run, step, host, || host.worker.index()) {
+                None => steps::end(run, step, host),
+                Some(rest) if rest.is_wait() => return Halt::Waits(rest),
+                Some(failure) => _ = steps::settle(run, step, failure),
+            }
+        }
+        if host.worker.has_urgent_work() && !run.is_urgent {
+            return Halt::MakesWay;
+        }
+    }
+    Halt::Done
+}
+
+fn task_at(run: &Run, position: u32) -> u32 {
+    run.program.details[run.pace.schedule.walked[position as usize] as usize].task
+}
+
+/// Releases what waits for a group that has been walked to its end.
+fn leave(run: &Arc<Run>, group: &Group, host: &PoolHost<'_>) -> Next {
+    let released = group.exits.iter().filter(|(edge, count)| run.counter(edge).arrive_as(*count, edge.waits));
+    let next = host.share_out(run, released.map(|(edge, _)| edge.item));
+    if group.endings > 0 {
+        run.end_tasks(group.endings);
+    }
+    next.map_or(Next::Nothing, Next::Item)
+}
+
+/// Breaks up the group whose walker keeps the task at `position`: ends the tasks before it, and frees those after it.
+pub(super) fn break_up(run: &Arc<Run>, position: u32) {
+    let (schedule, kept) = (&*run.pace.schedule, task_at(run, position));
+    let (mut ready, mut endings, mut previous) = (Vec::new(), 0, None);
+    for member in schedule.group(kept).positions.clone().map(|position| task_at(run, position)) {
+        if previous.replace(member) == Some(member) {
+            continue;
+        }
+        if member < kept {
+            // The counters of members that have begun stay at zero, ready for the next run.
+            let edges = schedule.edges(member).iter();
+            let awaited = edges.filter(|edge| edge.task > kept || !schedule.are_grouped(member, edge.task));
+            ready.extend(awaited.filter(|edge| run.counter(edge).arrive(edge.waits)).map(|edge| edge.item));
+            endings += u32::from(schedule.edges(member).is_empty());
+        } else if member > kept && schedule.is_entry(member) {
+            ready.push(Item::task(member));
+        }
+    }
+    run.submit_items(ready);
+    if endings > 0 {
+        run.end_tasks(endings);
+    }
+}

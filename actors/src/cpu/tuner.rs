@@ -1,0 +1,266 @@
+//! Keeps a program's schedule in step with what its ops cost.
+//!
+//! Now and then a run **times** its steps, and the schedule is made anew if the costs have drifted. Where the costs
+//! cannot tell whether more workers help, a few runs **race** the two schedules. An op that holds up its group twice
+//! running keeps all groups apart for a while. Under virtual time the first schedule stays.
+
+use std::collections::HashMap;
+use std::sync::{Arc, LazyLock};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use ringmail_graph::program::Program;
+
+use super::Workers;
+use super::schedule::{Schedule, Weighed};
+use crate::costs::{Costs, OpCost};
+use crate::run::Run;
+use crate::runtime::Config;
+
+/// What it costs to get from one step to the next, in nanoseconds.
+const STEP_OVERHEAD: f32 = 5.0;
+/// What it costs to time a step and review it, in nanoseconds.
+const TIMING_OVERHEAD: f64 = 100.0;
+/// How far a step's timings may differ by chance, in nanoseconds, on top of their share.
+const JITTER: f64 = 20.0;
+/// The share of all time that timing may take.
+const TIMING_SHARE: f64 = 0.005;
+/// The fewest and most runs between two that are timed, or two races.
+const REST: (u64, u64) = (8, 4096);
+/// How many runs are timed in a row at the start, and at most after a surprise.
+const TIMED_IN_A_ROW: u32 = 3;
+/// The runs that each side of a race gets. Its best counts.
+const HEATS: u64 = 5;
+/// The runs between the first race and the next. It doubles each time.
+const FIRST_RACE_REST: u64 = 64;
+/// An op that holds up its group again within this many runs is taken to block.
+const REPEAT_WITHIN: u64 = 64;
+/// For how many runs it then keeps groups apart.
+const KEPT_APART: u64 = 2048;
+
+/// What a timing of nothing gives.
+static CLOCK_OVERHEAD: LazyLock<Duration> =
+    LazyLock::new(|| (0..32).map(|_| Instant::now().elapsed()).min().unwrap_or_default());
+
+struct Race {
+    rival: Arc<Schedule>,
+    /// The number of its first run.
+    start: u64,
+    rest: u64,
+    ended: u64,
+    /// Of the current schedule and of the rival.
+    best: [Duration; 2],
+}
+
+struct State {
+    runs: u64,
+    current: Arc<Schedule>,
+    race: Option<Race>,
+    /// The number of the next run to be timed. It is `None` while one is, and under virtual time.
+    next_timed: Option<u64>,
+    /// The step that last held up its group, and at which run.
+    last_stall: Option<(u32, u64)>,
+    apart_until: u64,
+}
+
+/// What the current schedule was made from.
+struct Basis {
+    step_costs: Vec<f32>,
+    may_group: bool,
+    reviews: u32,
+    surprises: u32,
+}
+
+pub(crate) struct Tuner {
+    pub costs: Costs,
+    /// How many of one run's CPU ops can go at once.
+    pub workers: usize,
+    program: Arc<Program>,
+    state: Mutex<State>,
+    basis: Mutex<Basis>,
+    /// By the address of their program, which this one's keeps alive.
+    branches: Mutex<HashMap<usize, Arc<Tuner>>>,
+}
+
+enum Duty {
+    None,
+    Time,
+    Race { start: u64, side: usize, began: Instant },
+}
+
+/// One run's schedule, and what the run finds out for the tuner.
+pub(crate) struct Pace {
+    pub tuner: Arc<Tuner>,
+    pub schedule: Arc<Schedule>,
+    duty: Duty,
+}
+
+impl Tuner {
+    pub fn new(program: Arc<Program>, config: &Config, workers: usize, known: &[OpCost]) -> Arc<Tuner> {
+        let tuner = Tuner {
+            costs: Costs::new(program.clone(), &config.op_costs, known),
+            workers,
+            program,
+            state: Mutex::new(State {
+                runs: 0,
+                current: Arc::default(),
+                race: None,
+                next_timed: (!config.virtual_time).then_some(0),
+                last_stall: None,
+                apart_until: 0,
+            }),
+            basis: Mutex::new(Basis { step_costs: Vec::new(), may_group: false, reviews: 0, surprises: 0 }),
+            branches: Mutex::default(),
+        };
+        // An estimate is no reason to group.
+        let is_timed = !known.is_empty() && tuner.steps().all(|step| tuner.costs.is_timed(step));
+        tuner.rebuild(&mut tuner.basis.lock(), is_timed && !config.virtual_time);
+        Arc::new(tuner)
+    }
+
+    /// The tuner of a body that one of the steps runs.
+    pub fn of_branch(&self, body: &Arc<Program>, config: &Config) -> Arc<Tuner> {
+        let make = || Tuner::new(body.clone(), config, self.workers, &[]);
+        self.branches.lock().entry(Arc::as_ptr(body).addr()).or_insert_with(make).clone()
+    }
+
+    /// Gives a run its pace, which it must [`end`](Pace::end).
+    #[inline]
+    pub fn begin_run(self: Arc<Self>) -> Pace {
+        let mut guard = self.state.lock();
+        let state = &mut *guard;
+        let number = state.runs;
+        state.runs += 1;
+        let heat = state.race.as_ref().filter(|race| (race.start..race.start + 2 * HEATS).contains(&number));
+        let (schedule, duty) = match heat {
+            Some(race) => {
+                let side = usize::from(number >= race.start + HEATS);
+                (
+                    [&state.current, &race.rival][side].clone(),
+                    Duty::Race { start: race.start, side, began: Instant::now() },
+                )
+            }
+            None if state.next_timed.take_if(|next| *next <= number).is_some() => (state.current.clone(), Duty::Time),
+            None => (state.current.clone(), Duty::None),
+        };
+        drop(guard);
+        Pace { tuner: self, schedule, duty }
+    }
+
+    /// A group was held up in this step.
+    pub fn note_stall(&self, step: u32) {
+        let mut state = self.state.lock();
+        let runs = state.runs;
+        if state.last_stall.replace((step, runs)).is_some_and(|(last, at)| last == step && runs - at <= REPEAT_WITHIN) {
+            state.apart_until = runs + KEPT_APART;
+            state.race = None;
+        }
+        state.next_timed = state.next_timed.map(|_| runs);
+    }
+
+    fn steps(&self) -> std::ops::Range<u32> {
+        0..self.program.steps.len() as u32
+    }
+
+    fn rebuild(&self, basis: &mut Basis, may_group: bool) {
+        basis.may_group = may_group;
+        basis.step_costs.clear();
+        basis.step_costs.extend(self.steps().map(|step| self.costs.of(step) + STEP_OVERHEAD));
+        let weighed = Weighed::new(&self.program, &basis.step_costs);
+        let (current, rival) = if may_group { weighed.best(self.workers) } else { (weighed.ungrouped(), None) };
+        let mut state = self.state.lock();
+        // The first runs are needed for timing.
+        let start = state.runs.max(TIMED_IN_A_ROW.into());
+        let race =
+            |rival| Race { rival: Arc::new(rival), start, rest: FIRST_RACE_REST, ended: 0, best: [Duration::MAX; 2] };
+        let _outdated = (std::mem::replace(&mut state.current, Arc::new(current)), state.race.take());
+        state.race = rival.map(race);
+        drop(state);
+    }
+
+    /// Acts on a timed run, and says when the next is due.
+    fn review(&self) {
+        let mut basis = self.basis.lock();
+        let (mut total, mut drift, mut surprise) = (0.0, 0.0, 0.0);
+        for (step, &old) in self.steps().zip(&basis.step_costs) {
+            let cost = self.costs.of(step);
+            total += f64::from(cost + STEP_OVERHEAD);
+            drift += f64::from((cost + STEP_OVERHEAD - old).abs());
+            surprise += f64::from((self.costs.latest(step) - cost).abs());
+        }
+        let steps = basis.step_costs.len() as f64;
+        let tolerance = total / 4.0 + steps * JITTER;
+        let state = self.state.lock();
+        let may_group = state.runs >= state.apart_until;
+        drop(state);
+        if drift > tolerance || may_group != basis.may_group {
+            self.rebuild(&mut basis, may_group);
+        }
+        basis.reviews = basis.reviews.saturating_add(1);
+        basis.surprises = if surprise > 2.0 * tolerance { basis.surprises.saturating_add(1) } else { 0 };
+        let rest = match basis.reviews < TIMED_IN_A_ROW || (1..TIMED_IN_A_ROW).contains(&basis.surprises) {
+            true => 0,
+            false => (((steps + 10.0) * TIMING_OVERHEAD / TIMING_SHARE / total) as u64).clamp(REST.0, REST.1),
+        };
+        let mut state = self.state.lock();
+        state.next_timed = Some(state.runs + rest);
+    }
+
+    fn end_heat(&self, start: u64, side: usize, time: Duration) {
+        let State { runs, current, race, .. } = &mut *self.state.lock();
+        let Some(race) = race.as_mut().filter(|race| race.start == start) else { return };
+        race.best[side] = race.best[side].min(time);
+        race.ended += 1;
+        if race.ended >= 2 * HEATS {
+            if race.best[1] < race.best[0] {
+                std::mem::swap(current, &mut race.rival);
+            }
+            (race.start, race.ended, race.best) = (*runs + race.rest, 0, [Duration::MAX; 2]);
+            race.rest = (2 * race.rest).min(REST.1);
+        }
+    }
+}
+
+impl Pace {
+    /// Whether the run times its steps.
+    #[inline]
+    pub fn is_timed(&self) -> bool {
+        matches!(self.duty, Duty::Time)
+    }
+
+    /// Notes how long a step took by the clock.
+    #[inline]
+    pub fn note(&self, step: u32, time: Duration) {
+        self.tuner.costs.note(step, time.saturating_sub(*CLOCK_OVERHEAD));
+    }
+
+    /// Reports on a run that has drained.
+    #[inline]
+    pub fn end(&self, run: &Run) {
+        match (&self.duty, &run.shared.workers) {
+            (Duty::None, _) => {}
+            (&Duty::Race { start, side, began }, _) => {
+                self.tuner.end_heat(
+                    start,
+                    side,
+                    if run.control.is_stopped() { Duration::MAX } else { began.elapsed() },
+                );
+            }
+            // This may be an actor's thread, which must not compute.
+            (Duty::Time, Workers::Threads(pool)) if !run.program.cpu_only => {
+                let tuner = self.tuner.clone();
+                pool.spawn(move |_| tuner.review());
+            }
+            (Duty::Time, _) => self.tuner.review(),
+        }
+    }
+}
+
+#[cfg(test)]
+impl Tuner {
+    /// Has all later runs use this schedule.
+    pub(super) fn fix(&self, schedule: Schedule) {
+        let mut state = self.state.lock();
+        (state.current, state.race, state.next_timed) = (Arc::new(schedule), None, None);
+    }
+}
