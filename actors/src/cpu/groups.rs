@@ -54,7 +54,7 @@ pub(super) fn walk(run: &Arc<Run>, start: u32, host: &PoolHost<'_>) -> Next {
         (None, Halt::MakesWay) if position + 1 == group.positions.end => return leave(run, group, host),
         (None, Halt::MakesWay) => {
             worker.push(Item::walk(position + 1).0);
-            worker.publish();
+            worker.publish(run);
             return Next::Nothing;
         }
         (None, Halt::Wanted | Halt::Waits(_)) => {

@@ -25,6 +25,8 @@ const GRAIN: f32 = 4_000.0;
 const RANKED_TASK: f64 = 5_000.0;
 /// From this mean cost on, grouping could save a hundredth of the time at best.
 const LARGE_TASK: f64 = 20_000.0;
+/// A task that blocks takes longer, as its thread must be woken.
+const BRIEF_TASK: f32 = 50_000.0;
 /// A program with a longer task is not tried on one worker, unless it has little to lose.
 const LONGEST_TRIED: f32 = 200_000.0;
 
@@ -68,6 +70,8 @@ pub(crate) struct Schedule {
     pub roots: Vec<Item>,
     /// Whether ready items wait in one heap, rather than with the worker that released them.
     pub is_ranked: bool,
+    /// Whether every task has been timed, and none for long enough to be blocking.
+    pub is_brief: bool,
     /// The steps of all groups.
     pub walked: Vec<u32>,
     ranks: Vec<f32>,
@@ -138,6 +142,12 @@ impl<'a> Weighed<'a> {
 
     /// The schedule that is expected to be fastest on this many workers, and a rival if only a trial can tell.
     pub fn best(&self, workers: usize) -> (Schedule, Option<Schedule>) {
+        let is_brief = self.costs.iter().all(|&cost| cost < BRIEF_TASK);
+        let (best, rival) = self.candidates(workers);
+        (Schedule { is_brief, ..best }, rival.map(|rival| Schedule { is_brief, ..rival }))
+    }
+
+    fn candidates(&self, workers: usize) -> (Schedule, Option<Schedule>) {
         let tasks = &self.program.tasks;
         let may_be_whole = tasks.iter().all(|task| is_local(self.program, task));
         if workers == 1 && may_be_whole {

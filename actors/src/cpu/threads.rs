@@ -65,7 +65,7 @@ impl PoolHost<'_> {
         let mut ready = ready.map(|item| run.enlist(item));
         let first = ready.next()?;
         if ready.map(|item| self.worker.push(item.0)).count() > 0 {
-            self.worker.publish();
+            self.worker.publish(run);
         }
         Some(first)
     }
@@ -94,6 +94,10 @@ unsafe impl Work for Run {
         if let Some(gate) = &run.gate {
             gate.leave();
         }
+    }
+
+    fn is_brief(&self) -> bool {
+        self.pace.schedule.is_brief
     }
 
     fn take_over(run: &Arc<Run>, position: u32) {
@@ -170,5 +174,5 @@ fn run_task(
 fn make_way(run: &Run, step: u32, worker: &Worker<'_, Run>) {
     run.note_end(step);
     worker.push(Item::resume(step).0);
-    worker.publish();
+    worker.publish(run);
 }

@@ -3,12 +3,14 @@
 //! `seats.rs` explains who may work and how sleepers are woken, and `walk.rs` how small jobs skip the queues.
 
 mod barrier;
+mod lookout;
 mod seats;
 mod split;
 mod walk;
 
 use std::cell::Cell;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
@@ -32,6 +34,9 @@ const PIECE_POLLS: usize = 32;
 pub unsafe trait Work: Send + Sync + Sized + 'static {
     /// Runs one item. It must not panic.
     fn run(work: &Arc<Self>, item: u32, worker: &Worker<'_, Self>);
+
+    /// Whether its items are too brief to be blocking, so that more workers than cores would not help.
+    fn is_brief(&self) -> bool;
 
     /// Deals with all the jobs of a [`Walk`] but the one at `position`, where its walker is held up.
     fn take_over(work: &Arc<Self>, position: u32);
@@ -71,7 +76,11 @@ struct Shared<W: Work> {
     stealers: Vec<Stealer<Job<W>>>,
     splits: Vec<CachePadded<Split>>,
     trails: Vec<CachePadded<Trail>>,
+    /// By seat, a count that goes up as it gets on with brief work.
+    beats: Vec<CachePadded<AtomicU32>>,
     lookout: Lookout,
+    /// How many more seats there are than cores.
+    spare_seats: usize,
     /// More would take a core from a thread that has work, or every seat from a caller who could join in.
     most_searchers: usize,
 }
@@ -133,7 +142,9 @@ impl<W: Work> Pool<W> {
             stealers: seats.iter().map(|seat| seat.queue.stealer()).collect(),
             splits: seats.iter().map(|_| CachePadded::default()).collect(),
             trails: seats.iter().map(|_| CachePadded::default()).collect(),
+            beats: seats.iter().map(|_| CachePadded::default()).collect(),
             lookout: Lookout::default(),
+            spare_seats: workers.saturating_sub(cores),
             seats: CachePadded::new(Seats::new(seats)),
             injected: Default::default(),
             chores: Injector::new(),
@@ -162,13 +173,13 @@ impl<W: Work> Pool<W> {
         items
             .into_iter()
             .for_each(|item| self.shared.injected[lane as usize].push(Job { work: Arc::as_ptr(work), item }));
-        self.shared.seats.published();
+        self.shared.seats.published(0);
     }
 
     /// Queues a closure. It must not panic.
     pub fn spawn(&self, chore: impl FnOnce(&Worker<'_, W>) + Send + 'static) {
         self.shared.chores.push(Box::new(chore));
-        self.shared.seats.published();
+        self.shared.seats.published(0);
     }
 
     /// Starts `items`, and works on `work` alone on this thread, in a worker's place, until `is_done`.
@@ -189,13 +200,13 @@ impl<W: Work> Pool<W> {
         let worker = Worker { shared, seat, current: Cell::new(Arc::as_ptr(work)) };
         if items.len() > 0 {
             items.rev().for_each(|item| worker.push(item));
-            worker.publish();
+            worker.publish(work);
         }
         W::run(work, first, &worker);
         while !is_done() && (lane == Lane::Urgent || !worker.has_urgent_work()) {
             match worker.seat.queue.pop().map(Found::Job).or_else(|| worker.search_as_guest(&is_done)) {
                 Some(Found::Job(job)) if job.work == Arc::as_ptr(work) => W::run(work, job.item, &worker),
-                Some(Found::Pieces(owner)) => shared.splits[owner].work_on(false),
+                Some(Found::Pieces(owner)) => worker.work_on_pieces(owner),
                 Some(Found::Job(job)) => {
                     worker.seat.queue.push(job);
                     break;
@@ -232,18 +243,27 @@ impl<W: Work> Shared<W> {
             || self.splits.iter().any(|split| split.is_open(None))
     }
 
-    fn keep_watch(&self) {
-        let trails: Vec<&Trail> = self.trails.iter().map(|trail| &**trail).collect();
-        // SAFETY: the walker is running an item of the work, so it holds a count.
-        let hold = |work: *const ()| unsafe { another_count(work.cast::<W>()) };
-        self.lookout.keep_watch(&trails, hold, |work, position| contain(move || W::take_over(&work, position)));
+    /// Calls `wake` with the number of seats that it must leave free.
+    #[inline]
+    fn wake_for(&self, is_brief: impl FnOnce() -> bool, wake: impl FnOnce(usize)) {
+        let spare = if self.spare_seats > 0 && is_brief() { self.spare_seats } else { 0 };
+        wake(spare);
+        if spare > 0 {
+            self.lookout.attend();
+        }
     }
 
     fn serve(&self) {
         while let Some(seat) = self.seats.sleep() {
             let worker = Worker { shared: self, seat, current: Cell::new(std::ptr::null()) };
             while let Some(found) = worker.search() {
-                self.seats.stop_searching(|| self.has_work());
+                let is_brief = || match &found {
+                    // SAFETY: `Work` keeps itself alive until this item starts.
+                    Found::Job(job) => unsafe { &*job.work }.is_brief(),
+                    Found::Chore(_) => false,
+                    Found::Pieces(_) => true,
+                };
+                self.wake_for(is_brief, |spare| self.seats.stop_searching(spare, || self.has_work()));
                 contain(|| worker.work_from(found));
                 self.seats.start_searching();
             }
@@ -262,8 +282,19 @@ impl<W: Work> Worker<'_, W> {
 
     /// Lets idle workers know of pushed items.
     #[inline]
-    pub fn publish(&self) {
-        self.shared.seats.published();
+    pub fn publish(&self, work: &W) {
+        self.beat();
+        self.shared.wake_for(|| work.is_brief(), |spare| self.shared.seats.published(spare));
+    }
+
+    #[inline]
+    fn beat(&self) {
+        let beats = &self.shared.beats[self.seat.index];
+        beats.store(beats.load(Ordering::Relaxed).wrapping_add(1), Ordering::Relaxed);
+    }
+
+    fn work_on_pieces(&self, owner: usize) {
+        self.shared.splits[owner].work_on(owner == self.seat.index, || self.beat());
     }
 
     /// The number of seats.
@@ -282,7 +313,10 @@ impl<W: Work> Worker<'_, W> {
         match u32::try_from(count) {
             // SAFETY: this worker holds the seat. It is not `Sync`, so no piece can call back in here.
             Ok(count) if self.threads() > 1 => unsafe {
-                self.shared.splits[self.seat.index].run(self.current.get().addr(), count, piece, || self.publish());
+                self.shared.splits[self.seat.index].run(self.current.get().addr(), count, piece, || {
+                    self.shared.wake_for(|| true, |spare| self.shared.seats.published(spare));
+                    self.work_on_pieces(self.seat.index);
+                });
             },
             _ => (0..count).for_each(piece),
         }
@@ -302,6 +336,7 @@ impl<W: Work> Worker<'_, W> {
         let mut held: Option<Arc<W>> = None;
         let mut next = Some(first);
         while let Some(found) = next {
+            self.beat();
             match found {
                 Found::Job(job) => {
                     held.take_if(|work| Arc::as_ptr(work) != job.work);
@@ -314,7 +349,7 @@ impl<W: Work> Worker<'_, W> {
                     self.current.set(std::ptr::null());
                     chore(self);
                 }
-                Found::Pieces(owner) => self.shared.splits[owner].work_on(false),
+                Found::Pieces(owner) => self.work_on_pieces(owner),
             }
             next = self.take_injected(Lane::Urgent).or_else(|| self.seat.queue.pop().map(Found::Job));
         }
@@ -341,7 +376,8 @@ impl<W: Work> Worker<'_, W> {
         let job = victims.filter_map(|victim| until_settled(|| victim.steal_batch_and_pop(&self.seat.queue))).next()?;
         // The rest of the batch was in neither queue for a moment, so a leaver may have missed it.
         if !self.seat.queue.is_empty() {
-            self.publish();
+            // SAFETY: `Work` keeps itself alive until this item starts.
+            self.publish(unsafe { &*job.work });
         }
         Some(Found::Job(job))
     }

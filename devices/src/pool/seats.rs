@@ -13,6 +13,9 @@
 //! Both fences are sequentially consistent, so one comes first, and the other side sees its store. Either the
 //! publisher sees that nobody searches and hands a seat, or the leaver sees the work. If no seat is free, every holder
 //! will look for work before it leaves. A handed seat always finds a sleeper, as there are as many threads as seats.
+//!
+//! A pool may have more seats than the machine has cores, for work that blocks. Brief work would only lose by them, so
+//! its publishers and searchers leave that many **spare** seats free. The pool's lookout hands those out if need be.
 
 use std::sync::PoisonError;
 
@@ -55,11 +58,8 @@ impl<S> Seats<S> {
 
     /// Call after publishing work.
     #[inline]
-    pub fn published(&self) {
-        fence(Ordering::SeqCst);
-        if self.free.load(Ordering::Relaxed) > 0 && self.searching.load(Ordering::Relaxed) == 0 {
-            self.hand_one();
-        }
+    pub fn published(&self, spare: usize) {
+        self.look_again(spare, || true);
     }
 
     #[cold]
@@ -101,9 +101,9 @@ impl<S> Seats<S> {
     }
 
     /// Call when a searcher has found work. Publishers may have counted on it for more than it took.
-    pub fn stop_searching(&self, has_work: impl FnOnce() -> bool) {
+    pub fn stop_searching(&self, spare: usize, has_work: impl FnOnce() -> bool) {
         self.searching.fetch_sub(1, Ordering::Relaxed);
-        self.look_again(has_work);
+        self.look_again(spare, has_work);
     }
 
     /// Frees a seat.
@@ -115,12 +115,13 @@ impl<S> Seats<S> {
         if was_searching {
             self.searching.fetch_sub(1, Ordering::Relaxed);
         }
-        self.look_again(has_work);
+        self.look_again(0, has_work);
     }
 
-    fn look_again(&self, has_work: impl FnOnce() -> bool) {
+    #[inline]
+    fn look_again(&self, spare: usize, has_work: impl FnOnce() -> bool) {
         fence(Ordering::SeqCst);
-        if self.free.load(Ordering::Relaxed) > 0 && self.searching.load(Ordering::Relaxed) == 0 && has_work() {
+        if self.free.load(Ordering::Relaxed) > spare && self.searching.load(Ordering::Relaxed) == 0 && has_work() {
             self.hand_one();
         }
     }
@@ -158,7 +159,7 @@ mod loom_tests {
 
         fn publish(&self, jobs: usize) {
             self.queued.fetch_add(jobs, Ordering::Relaxed);
-            self.seats.published();
+            self.seats.published(0);
         }
 
         fn take(&self) -> bool {
@@ -175,7 +176,7 @@ mod loom_tests {
         fn work(&self, blocks: bool) {
             while let Some(seat) = self.seats.sleep() {
                 while self.take() {
-                    self.seats.stop_searching(|| self.has_work());
+                    self.seats.stop_searching(0, || self.has_work());
                     self.finish_job();
                     if blocks {
                         return;

@@ -48,11 +48,12 @@ impl Split {
         Some(if from_front { front } else { back - 1 })
     }
 
-    /// Works on pieces until none is left to claim.
-    pub fn work_on(&self, from_front: bool) {
+    /// Works on pieces until none is left to claim. `note_progress` is called for each.
+    pub fn work_on(&self, from_front: bool, note_progress: impl Fn()) {
         let mut claimed = 0;
         while let Some(number) = self.claim(from_front) {
             claimed += 1;
+            note_progress();
             // SAFETY: the claimed piece is unfinished, so the owner is still inside `run`, where the closure lives.
             let piece = unsafe { *self.piece.get() };
             if let Err(payload) = catch_unwind(AssertUnwindSafe(|| piece.map(|piece| piece(number as usize)))) {
@@ -65,19 +66,19 @@ impl Split {
         }
     }
 
-    /// Offers `count` pieces, calls `published`, and works on them until all are done. A piece's panic resumes here.
+    /// Offers `count` pieces, calls `join_in`, which must not unwind, and waits until all are done. A piece's panic
+    /// resumes here.
     ///
     /// # Safety
     /// The caller holds the seat, and is not already inside this function.
-    pub unsafe fn run(&self, work: usize, count: u32, piece: Piece<'_>, published: impl FnOnce()) {
+    pub unsafe fn run(&self, work: usize, count: u32, piece: Piece<'_>, join_in: impl FnOnce()) {
         // SAFETY: no piece is unfinished, so nobody reads the cell. The lifetime is extended only until the wait below
         // ends, and nothing before that can unwind.
         unsafe { *self.piece.get() = Some(std::mem::transmute::<Piece<'_>, Piece<'static>>(piece)) };
         self.work.store(work, Ordering::Relaxed);
         self.unfinished.store(count, Ordering::Relaxed);
         self.unclaimed.store(u64::from(count) << 32, Ordering::Release);
-        published();
-        self.work_on(true);
+        join_in();
         let backoff = Backoff::new();
         while self.unfinished.load(Ordering::Acquire) > 0 {
             backoff.snooze();

@@ -58,6 +58,13 @@ impl Default for Trail {
     }
 }
 
+/// The walk that the lookout last saw at a seat, and for how many ticks since.
+#[derive(Clone, Default)]
+pub(super) struct Seen {
+    serial: u32,
+    ticks: u32,
+}
+
 /// A walk under way. It must be [`end`](Self::end)ed.
 #[must_use]
 pub struct Walk<'a> {
@@ -105,18 +112,28 @@ impl Trail {
         let walk = Walk { trail: self, fence: LightFence::new() };
         // The walker asks again before its first job.
         walk.advance(position);
-        if let Some(lookout) = lookout.filter(|lookout| !lookout.is_on_duty.load(Ordering::Relaxed)) {
-            lookout.call();
-        }
+        lookout.into_iter().for_each(Lookout::attend);
         walk
     }
 
-    fn is_open(&self) -> bool {
+    pub fn is_open(&self) -> bool {
         self.position.load(Ordering::Relaxed) != CLOSED
     }
 
+    /// The lookout's glance at each tick. Returns whether the seat has walked since the last.
+    pub fn glance(&self, seen: &mut Seen) -> bool {
+        let serial = self.serial.load(Ordering::Relaxed);
+        let (is_new, is_open) = (std::mem::replace(&mut seen.serial, serial) != serial, self.is_open());
+        seen.ticks = if is_open && !is_new { seen.ticks.saturating_add(1) } else { 0 };
+        is_new || is_open
+    }
+
+    pub fn is_overdue(&self, seen: &Seen) -> bool {
+        seen.ticks >= self.patience_ticks.load(Ordering::Relaxed).max(1)
+    }
+
     /// Takes the walk that is under way, if any. `hold` gets its work, while the walker is sure to be at it.
-    fn take<T>(&self, hold: impl FnOnce(*const ()) -> T) -> Option<(T, u32)> {
+    pub fn take<T>(&self, hold: impl FnOnce(*const ()) -> T) -> Option<(T, u32)> {
         let mut taken_at = lock(&self.taken_at);
         if taken_at.is_some() {
             return None;
@@ -143,6 +160,14 @@ impl Default for Lookout {
 }
 
 impl Lookout {
+    /// Call after storing what needs the lookout, and passing a fence.
+    #[inline]
+    pub fn attend(&self) {
+        if !self.is_on_duty.load(Ordering::Relaxed) {
+            self.call();
+        }
+    }
+
     #[cold]
     fn call(&self) {
         let held = lock(&self.is_dismissed);
@@ -165,9 +190,9 @@ impl Lookout {
         !*is_dismissed
     }
 
-    fn go_off_duty(&self, has_open_walk: impl FnOnce() -> bool) {
+    fn go_off_duty(&self, is_needed: impl FnOnce() -> bool) {
         self.is_on_duty.store(false, Ordering::Relaxed);
-        if !barrier::heavy() || has_open_walk() {
+        if !barrier::heavy() || is_needed() {
             self.is_on_duty.store(true, Ordering::Relaxed);
         }
     }
@@ -178,31 +203,16 @@ impl Lookout {
         !*is_dismissed && !*self.bell.wait_timeout(is_dismissed, TICK).unwrap_or_else(PoisonError::into_inner).0
     }
 
-    /// Keeps watch until dismissed. A taken walk's work goes through `hold`, and then with the position to `deal`.
-    pub fn keep_watch<T>(&self, trails: &[&Trail], hold: impl Fn(*const ()) -> T, deal: impl Fn(T, u32)) {
-        // For each seat, the walk last seen and for how many ticks since.
-        let mut seen = vec![(0, 0); trails.len()];
+    /// Keeps watch until dismissed. `glance` is called at each tick, and says whether anything was going on.
+    pub fn keep_watch(&self, mut glance: impl FnMut() -> bool, is_needed: impl Fn() -> bool) {
         while self.wait_for_duty() {
             // Walkers use real fences until the first heavy one.
             barrier::heavy();
             let mut quiet_ticks = 0;
             while quiet_ticks < QUIET_TICKS && self.wait_a_tick() {
-                quiet_ticks += 1;
-                for (trail, (last_serial, ticks)) in trails.iter().zip(&mut seen) {
-                    let serial = trail.serial.load(Ordering::Relaxed);
-                    if std::mem::replace(last_serial, serial) != serial {
-                        (*ticks, quiet_ticks) = (0, 0);
-                    } else if trail.is_open() {
-                        (*ticks, quiet_ticks) = (u32::saturating_add(*ticks, 1), 0);
-                        if *ticks >= trail.patience_ticks.load(Ordering::Relaxed)
-                            && let Some((work, position)) = trail.take(&hold)
-                        {
-                            deal(work, position);
-                        }
-                    }
-                }
+                quiet_ticks = if glance() { 0 } else { quiet_ticks + 1 };
             }
-            self.go_off_duty(|| trails.iter().any(|trail| trail.is_open()));
+            self.go_off_duty(&is_needed);
         }
     }
 }
