@@ -1,6 +1,7 @@
 //! How an actor's logic gets its messages: from actix in real time, or from the clock's queue in virtual time.
 
 use std::io;
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, mpsc};
 use std::thread::JoinHandle;
 use std::time::Duration;
@@ -20,11 +21,22 @@ pub(crate) trait Behavior: Send + Unpin + 'static {
 }
 
 /// An actor's address. It is unbounded; admission limits the runs in flight, and so the messages.
-pub(crate) struct Mailbox<M>(Arc<dyn Fn(M) + Send + Sync>);
+pub(crate) struct Mailbox<M>(Arc<dyn Fn(M, Delivery) + Send + Sync>);
+
+#[derive(PartialEq)]
+enum Delivery {
+    Queued,
+    ByHand,
+}
 
 impl<M> Mailbox<M> {
     pub fn send(&self, message: M) {
-        (self.0)(message);
+        (self.0)(message, Delivery::Queued);
+    }
+
+    /// As `send`, but if the actor is idle and has no mail, its handler runs on this thread, which saves waking one.
+    pub fn hand(&self, message: M) {
+        (self.0)(message, Delivery::ByHand);
     }
 }
 
@@ -34,7 +46,13 @@ impl<M> Clone for Mailbox<M> {
     }
 }
 
-struct Shell<B>(B);
+/// An actor's logic in real time, and how many letters are on their way to it.
+struct Desk<B> {
+    behavior: Mutex<B>,
+    letters: AtomicUsize,
+}
+
+struct Shell<B>(Arc<Desk<B>>);
 struct Letter<M>(M);
 
 impl<M> Message for Letter<M> {
@@ -50,7 +68,9 @@ impl<B: Behavior> Handler<Letter<B::Message>> for Shell<B> {
 
     fn handle(&mut self, letter: Letter<B::Message>, _: &mut Context<Self>) {
         let _inside = Inside::engine();
-        self.0.handle(letter.0);
+        let mut behavior = self.0.behavior.lock();
+        self.0.letters.fetch_sub(1, Ordering::Relaxed);
+        behavior.handle(letter.0);
     }
 }
 
@@ -84,7 +104,7 @@ impl Stage {
         match self {
             Stage::Virtual(clock) => {
                 let (clock, behavior) = (clock.clone(), Arc::new(Mutex::new(behavior)));
-                Ok(Mailbox(Arc::new(move |message| {
+                Ok(Mailbox(Arc::new(move |message, _| {
                     let behavior = behavior.clone();
                     clock.after(Duration::ZERO, move || behavior.lock().handle(message));
                 })))
@@ -99,8 +119,19 @@ impl Stage {
                     home = arbiter.handle();
                     own_threads.lock().push(arbiter);
                 }
-                let address = Shell::start_in_arbiter(&home, |_| Shell(behavior));
-                Ok(Mailbox(Arc::new(move |message| address.do_send(Letter(message)))))
+                let desk = Arc::new(Desk { behavior: Mutex::new(behavior), letters: AtomicUsize::new(0) });
+                // Stopping the actor drops its logic, whoever still has its address.
+                let (alive, address) = (Arc::downgrade(&desk), Shell::start_in_arbiter(&home, |_| Shell(desk)));
+                Ok(Mailbox(Arc::new(move |message, delivery| {
+                    let Some(desk) = alive.upgrade() else { return };
+                    let idle = (delivery == Delivery::ByHand).then(|| desk.behavior.try_lock()).flatten();
+                    if let Some(mut behavior) = idle.filter(|_| desk.letters.load(Ordering::Relaxed) == 0) {
+                        let _inside = Inside::engine();
+                        return behavior.handle(message);
+                    }
+                    desk.letters.fetch_add(1, Ordering::Relaxed);
+                    address.do_send(Letter(message));
+                })))
             }
         }
     }

@@ -131,7 +131,7 @@ impl Run {
     }
 
     pub fn submit(self: &Arc<Self>) {
-        self.shared.scheduler.send(SchedulerMessage::Submit(self.clone()));
+        self.shared.scheduler.hand(SchedulerMessage::Submit(self.clone()));
     }
 
     #[inline]

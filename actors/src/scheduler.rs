@@ -80,7 +80,7 @@ impl Behavior for Scheduler {
                     run.shared.gpu(run.task(task).device).send(GpuMessage::Start { run: run.clone(), task });
                 }
                 if !run.program.cpu_roots.is_empty() {
-                    run.shared.cpu.send(CpuMessage::Start(run.clone()));
+                    run.shared.cpu.hand(CpuMessage::Start(run.clone()));
                 }
             }
             SchedulerMessage::BlobReady { run, task, fence } => {
