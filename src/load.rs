@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use ringmail_actors::{LoadOptions, LoadedNet, OnOpStart, RunRequest};
 use ringmail_devices::Failure;
-use ringmail_graph::{OpKind, Request};
+use ringmail_graph::{Name, OpKind, Request};
 
 use crate::batch::Batcher;
 use crate::{
@@ -48,8 +48,8 @@ fn take_setup(graph: &mut Graph) -> Vec<Graph> {
 }
 
 fn names_set_by(setup: &[Graph]) -> impl Iterator<Item = Arc<str>> {
-    let written = setup.iter().flat_map(|graph| &graph.net.ops).flat_map(|def| &def.outputs);
-    written.chain(setup.iter().flat_map(|graph| &graph.state).map(|(name, _)| name)).map(|name| name.as_str().into())
+    let written = setup.iter().flat_map(|graph| &graph.net.ops).flat_map(|def| &def.outputs).map(Name::as_str);
+    written.chain(setup.iter().flat_map(|graph| &graph.state).map(|(name, _)| name.as_str())).map(Arc::from)
 }
 
 fn make_plan(engine: &Engine, graph: Graph, mut request: Request) -> Result<ringmail_graph::Plan> {
@@ -256,7 +256,8 @@ async fn set_up(workspace: &Workspace, mut setup: Graph) -> Result<()> {
 fn warn_of_unknown_inputs(graph: &Graph, request: &Request) {
     let mut unknown: HashSet<&str> = request.inputs.iter().map(String::as_str).collect();
     let net = &graph.net;
-    let known = || net.external_inputs.iter().chain(net.ops.iter().flat_map(|def| &def.inputs)).map(String::as_str);
+    let read = || net.ops.iter().flat_map(|def| &def.inputs).map(Name::as_str);
+    let known = || net.external_inputs.iter().map(String::as_str).chain(read());
     let has_branches = net.ops.iter().any(|def| matches!(def.kind, OpKind::If(_) | OpKind::Loop(_)));
     if unknown.is_empty() || has_branches {
         return;

@@ -3,8 +3,8 @@
 use std::fmt;
 use std::sync::Arc;
 
-use ringmail_graph::OpDef;
 use ringmail_graph::plan::{self, Placement};
+use ringmail_graph::{Name, OpDef};
 
 use crate::Device;
 
@@ -84,13 +84,13 @@ impl<'a> PlannedOp<'a> {
     }
 
     /// The blobs that it lists as inputs.
-    pub fn inputs(&self) -> &'a [String] {
-        &self.def.inputs
+    pub fn inputs(&self) -> impl ExactSizeIterator<Item = &'a str> + use<'a> {
+        self.def.inputs.iter().map(Name::as_str)
     }
 
     /// The blobs that it lists as outputs.
-    pub fn outputs(&self) -> &'a [String] {
-        &self.def.outputs
+    pub fn outputs(&self) -> impl ExactSizeIterator<Item = &'a str> + use<'a> {
+        self.def.outputs.iter().map(Name::as_str)
     }
 
     /// Where it runs.

@@ -51,7 +51,7 @@ pub(crate) fn stated_cost(program: &Program, step: u32, stated: &HashMap<String,
         return None;
     }
     let defs = program.details[step as usize].members.iter().map(|&op| &program.net.ops[op as usize]);
-    let costs = defs.filter_map(|def| stated.get(&def.name).or_else(|| stated.get(&def.op_type)));
+    let costs = defs.filter_map(|def| stated.get(&def.name).or_else(|| stated.get(&*def.op_type)));
     costs.copied().reduce(Duration::saturating_add)
 }
 

@@ -178,7 +178,8 @@ impl Checker {
         let (version, writer) = match self.writers[slot as usize] {
             Some(step) => {
                 let last = *program.details[step as usize].members.last().unwrap_or(&run.step(step).origin) as usize;
-                let writes = program.net.ops[..=last].iter().filter(|def| def.outputs.contains(&blob)).count();
+                let writes =
+                    program.net.ops[..=last].iter().filter(|def| def.outputs.iter().any(|name| *name == blob)).count();
                 (writes.max(1), program.op_label(last))
             }
             None if run.entry_of(slot).is_some() => (0, "the workspace".into()),

@@ -7,7 +7,7 @@ use ringmail_ops::exec::{self, Later, Started};
 use ringmail_ops::{OpError, OpErrorInternals, OpResult, Registry, SerialHost, mix_seed};
 
 use crate::plan::versions::create_op;
-use crate::{Loop, Net, OpDef, OpKind, Turns};
+use crate::{Loop, Name, Net, OpDef, OpKind, Turns};
 
 /// Blobs by name.
 pub type Blobs = HashMap<String, Value>;
@@ -31,7 +31,7 @@ pub fn turn_seed(run_seed: u64, op: u32, turn: u64) -> u64 {
 }
 
 fn read(def: &OpDef, position: usize, blobs: &Blobs) -> OpResult<Value> {
-    let value = |name: &String| blobs.get(name).cloned().or(name.is_empty().then_some(Value::UNSET));
+    let value = |name: &Name| blobs.get(name.as_str()).cloned().or(name.is_empty().then_some(Value::UNSET));
     def.inputs.get(position).and_then(value).ok_or_else(|| OpError::input(position, "has no value"))
 }
 
@@ -74,7 +74,7 @@ impl Interpreter<'_> {
             let outputs = of.body.external_outputs.iter().map(|name| inner.get(name).cloned().unwrap_or(Value::UNSET));
             turns.end(of, outputs.collect()).map_err(failed)?;
         }
-        blobs.extend(def.outputs.iter().cloned().zip(turns.finish(of).map_err(failed)?));
+        blobs.extend(def.outputs.iter().map(Name::to_string).zip(turns.finish(of).map_err(failed)?));
         Ok(())
     }
 
@@ -97,7 +97,7 @@ impl Interpreter<'_> {
         };
         for (position, (name, value)) in def.outputs.iter().zip(outputs).enumerate() {
             if op.writes_output(position) {
-                blobs.insert(name.clone(), value);
+                blobs.insert(name.to_string(), value);
             }
         }
         Ok(None)

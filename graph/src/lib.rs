@@ -12,7 +12,7 @@ pub mod rewrite;
 mod tensor_type;
 mod turns;
 
-pub use net::{Net, NetType, OpDef, OpKind};
+pub use net::{Name, Net, NetType, OpDef, OpKind};
 pub use plan::{Plan, Request};
 pub use tensor_type::{Dimension, TensorType};
 pub use turns::{Loop, Sweep, Turns};

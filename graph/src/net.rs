@@ -10,6 +10,9 @@ use ringmail_ops::{Args, Op, Schema};
 
 use crate::{Loop, TensorType};
 
+/// The name of a blob or an op type. A short one takes no allocation, which counts in a net of a million ops.
+pub type Name = smol_str::SmolStr;
+
 /// How freely a net's ops may overlap. The answer is the same for all.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
@@ -86,17 +89,17 @@ pub enum OpKind {
 #[derive(Clone, Default)]
 pub struct OpDef {
     /// The op's type, such as `Conv`.
-    pub op_type: String,
+    pub op_type: Name,
     /// The op's name, possibly empty.
     pub name: String,
     /// What the op does.
     pub kind: OpKind,
     /// The blobs it reads. The empty name is an optional input that is absent.
-    pub inputs: Vec<String>,
+    pub inputs: Vec<Name>,
     /// The blobs it writes.
-    pub outputs: Vec<String>,
+    pub outputs: Vec<Name>,
     /// Blobs that order it as reads would, without being handed to it.
-    pub control_inputs: Vec<String>,
+    pub control_inputs: Vec<Name>,
     /// Its arguments.
     pub args: Args,
     /// Where it should run. Without a kernel there it runs on the CPU, unless `pinned`.
@@ -140,7 +143,7 @@ impl OpDef {
 
     /// How messages refer to the op: "op 12 (FC, `fc1`)". An op with no name goes by its first output.
     pub fn label(&self, index: usize) -> String {
-        match Some(&self.name).filter(|name| !name.is_empty()).or(self.outputs.first()) {
+        match Some(&*self.name).filter(|name| !name.is_empty()).or(self.outputs.first().map(Name::as_str)) {
             Some(name) => format!("op {index} ({}, `{name}`)", self.op_type),
             None => format!("op {index} ({})", self.op_type),
         }

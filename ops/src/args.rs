@@ -1,6 +1,7 @@
 //! The named constants that configure an op.
 
 use std::fmt;
+use std::sync::Arc;
 
 use ringmail_devices::{DType, Tensor};
 
@@ -104,8 +105,21 @@ where
 }
 
 /// An op's arguments. Each getter gives `None` for an absent one, and an error for one of another kind.
+///
+/// Clones share their memory.
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct Args(Vec<(String, Arg)>);
+pub struct Args(Arc<[(String, Arg)]>);
+
+/// Sets an argument in a list, and returns the value it replaces.
+fn set_in(list: &mut Vec<(String, Arg)>, name: String, value: Arg) -> Option<Arg> {
+    match list.iter_mut().find(|(known, _)| *known == name) {
+        Some((_, old)) => Some(std::mem::replace(old, value)),
+        None => {
+            list.push((name, value));
+            None
+        }
+    }
+}
 
 impl Args {
     /// No arguments.
@@ -115,14 +129,11 @@ impl Args {
 
     /// Sets an argument, and returns the value it replaces.
     pub fn set(&mut self, name: impl Into<String>, value: impl Into<Arg>) -> Option<Arg> {
-        let (name, value) = (name.into(), value.into());
-        match self.0.iter_mut().find(|(known, _)| *known == name) {
-            Some((_, old)) => Some(std::mem::replace(old, value)),
-            None => {
-                self.0.push((name, value));
-                None
-            }
-        }
+        let take = |entry: &mut (String, Arg)| std::mem::replace(entry, (String::new(), Arg::Int(0)));
+        let mut list = Arc::make_mut(&mut self.0).iter_mut().map(take).collect();
+        let old = set_in(&mut list, name.into(), value.into());
+        self.0 = list.into();
+        old
     }
 
     /// The arguments, in the order they were first set.
@@ -193,10 +204,8 @@ impl Args {
 impl<N: Into<String>, A: Into<Arg>> FromIterator<(N, A)> for Args {
     fn from_iter<I: IntoIterator<Item = (N, A)>>(pairs: I) -> Args {
         let pairs = pairs.into_iter();
-        let mut args = Args(Vec::with_capacity(pairs.size_hint().0));
-        for (name, value) in pairs {
-            args.set(name, value);
-        }
-        args
+        let mut list = Vec::with_capacity(pairs.size_hint().0);
+        pairs.for_each(|(name, value)| _ = set_in(&mut list, name.into(), value.into()));
+        Args(list.into())
     }
 }

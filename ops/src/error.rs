@@ -43,7 +43,7 @@ pub trait OpErrorInternals {
     /// The position given to [`in_member`](Self::in_member).
     fn member(&self) -> Option<usize>;
     /// The message, with an input called by its name in `inputs`.
-    fn describe(&self, inputs: &[String]) -> String;
+    fn describe(&self, inputs: &[impl AsRef<str>]) -> String;
     /// The error that this one was converted from.
     fn into_source(self) -> Option<Box<dyn Error + Send + Sync>>;
 }
@@ -58,9 +58,9 @@ impl OpErrorInternals for OpError {
         self.0.member
     }
 
-    fn describe(&self, inputs: &[String]) -> String {
+    fn describe(&self, inputs: &[impl AsRef<str>]) -> String {
         match self.0.input.and_then(|index| inputs.get(index)) {
-            Some(name) => format!("`{name}` {}", self.0.message),
+            Some(name) => format!("`{}` {}", name.as_ref(), self.0.message),
             None => self.to_string(),
         }
     }

@@ -38,8 +38,8 @@ impl Registry {
     pub fn create(
         &self,
         op_type: &str,
-        inputs: &[String],
-        outputs: &[String],
+        inputs: &[impl AsRef<str>],
+        outputs: &[impl AsRef<str>],
         args: &Args,
     ) -> OpResult<(Arc<dyn Op>, Arc<Schema>)> {
         let Some((schema, create)) = self.0.get(op_type) else {

@@ -166,9 +166,10 @@ impl Schema {
         self
     }
 
-    fn check_in_place(&self, inputs: &[String], outputs: &[String]) -> OpResult {
+    fn check_in_place(&self, inputs: &[impl AsRef<str>], outputs: &[impl AsRef<str>]) -> OpResult {
         for &(input, output) in &self.required_in_place {
-            if let (Some(read), Some(written)) = (inputs.get(input), outputs.get(output))
+            if let (Some(read), Some(written)) =
+                (inputs.get(input).map(AsRef::as_ref), outputs.get(output).map(AsRef::as_ref))
                 && read != written
             {
                 return Err(OpError::new(format!(
@@ -179,9 +180,9 @@ impl Schema {
         if self.in_place_any {
             return Ok(());
         }
-        for (output, name) in outputs.iter().enumerate() {
+        for (output, name) in outputs.iter().map(AsRef::as_ref).enumerate() {
             // One allowed pair is enough, so that `Sum(x, x)` may write `x`.
-            let mut same = (0..inputs.len()).filter(|&input| inputs[input] == *name).peekable();
+            let mut same = (0..inputs.len()).filter(|&input| inputs[input].as_ref() == name).peekable();
             if let Some(&input) = same.peek()
                 && !same.any(|input| self.in_place.contains(&(input, output)))
             {
@@ -199,7 +200,7 @@ impl Schema {
 /// What the engine's own crates need of a schema. It is a trait so that it stays out of the public API.
 pub trait SchemaInternals {
     /// Checks one use of the op type.
-    fn check(&self, inputs: &[String], outputs: &[String], args: &Args) -> OpResult;
+    fn check(&self, inputs: &[impl AsRef<str>], outputs: &[impl AsRef<str>], args: &Args) -> OpResult;
     /// The line given to [`Schema::summary`].
     fn summary_line(&self) -> &str;
     /// The allowed numbers of inputs and of outputs, in words.
@@ -217,7 +218,7 @@ pub trait SchemaInternals {
 }
 
 impl SchemaInternals for Schema {
-    fn check(&self, inputs: &[String], outputs: &[String], args: &Args) -> OpResult {
+    fn check(&self, inputs: &[impl AsRef<str>], outputs: &[impl AsRef<str>], args: &Args) -> OpResult {
         self.inputs.check(inputs.len(), "input")?;
         self.outputs.check(outputs.len(), "output")?;
         self.check_in_place(inputs, outputs)?;

@@ -30,7 +30,8 @@ fn add_prefix(graph: &mut Graph, prefix: &str) {
     let add = |name: &mut String| name.insert_str(0, if name.is_empty() { "" } else { prefix });
     *input_types = input_types.drain().map(|(name, declared)| (format!("{prefix}{name}"), declared)).collect();
     for_each_op(ops, &mut |def| {
-        def.inputs.iter_mut().chain(&mut def.outputs).chain(&mut def.control_inputs).for_each(add);
+        let blobs = def.inputs.iter_mut().chain(&mut def.outputs).chain(&mut def.control_inputs);
+        blobs.filter(|name| !name.is_empty()).for_each(|name| *name = format!("{prefix}{name}").into());
         add(&mut def.name);
         if let OpKind::Loop(of) = &mut def.kind {
             of.body.external_inputs.iter_mut().chain(&mut of.body.external_outputs).for_each(add);
@@ -82,8 +83,8 @@ impl Included<'_> {
         let Graph { net, inputs, mistake, .. } = &mut *self.graph;
         let (mut is_read, mut is_written) = (false, false);
         for_each_op(&mut net.ops[self.first_op..], &mut |def| {
-            is_read |= def.inputs.contains(&inner);
-            is_written |= def.outputs.contains(&inner);
+            is_read |= def.inputs.iter().any(|name| *name == inner);
+            is_written |= def.outputs.iter().any(|name| *name == inner);
         });
         if !is_read && !net.external_inputs.contains(&inner) && !inputs.contains(&inner) {
             let read = net.ops[self.first_op..]
@@ -102,7 +103,7 @@ impl Included<'_> {
         } else {
             for_each_op(&mut net.ops[self.first_op..], &mut |def| {
                 let reads = def.inputs.iter_mut().chain(&mut def.control_inputs);
-                reads.filter(|read| **read == inner).for_each(|read| read.clone_from(&outer));
+                reads.filter(|read| **read == inner).for_each(|read| *read = outer.as_str().into());
             });
         }
         self

@@ -13,7 +13,7 @@ use std::path::Path;
 pub use closures::ClosureInputs;
 pub use include::Included;
 pub use op_builder::OpBuilder;
-use ringmail_graph::{Net, OpDef, import};
+use ringmail_graph::{Name, Net, OpDef, import};
 
 use crate::{Error, ErrorKind, Pending, Result, Tensor, Value};
 
@@ -179,7 +179,7 @@ impl Graph {
     /// `wish`, or that with a number added if a blob already has the name.
     fn unused_name(&mut self, wish: &str) -> String {
         let new_ops = &self.net.ops[self.ops_named..];
-        self.names.extend(new_ops.iter().flat_map(|def| def.inputs.iter().chain(&def.outputs)).cloned());
+        self.names.extend(new_ops.iter().flat_map(|def| def.inputs.iter().chain(&def.outputs)).map(Name::to_string));
         self.ops_named = self.net.ops.len();
         let numbered = (self.ops_named..).map(|number| format!("{wish}#{number}"));
         [wish.to_string()]
@@ -191,7 +191,7 @@ impl Graph {
 }
 
 fn alias(from: String, to: String) -> OpDef {
-    OpDef { op_type: "Alias".into(), inputs: vec![from], outputs: vec![to], ..OpDef::default() }
+    OpDef { op_type: "Alias".into(), inputs: vec![from.into()], outputs: vec![to.into()], ..OpDef::default() }
 }
 
 impl fmt::Debug for Graph {

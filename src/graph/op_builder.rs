@@ -17,7 +17,7 @@ pub struct OpBuilder<'g> {
 impl Graph {
     /// Begins an op of a built-in or registered type.
     pub fn op(&mut self, op_type: impl Into<String>) -> OpBuilder<'_> {
-        OpBuilder { graph: self, def: OpDef { op_type: op_type.into(), ..OpDef::default() } }
+        OpBuilder { graph: self, def: OpDef { op_type: op_type.into().into(), ..OpDef::default() } }
     }
 
     /// Begins an op that is given as a value, with no need to register its type.
@@ -52,7 +52,7 @@ impl OpBuilder<'_> {
 
     /// Adds an input.
     pub fn input(mut self, blob: impl BlobName) -> Self {
-        self.def.inputs.push(blob.name_in(self.graph));
+        self.def.inputs.push(blob.name_in(self.graph).into());
         self
     }
 
@@ -63,7 +63,7 @@ impl OpBuilder<'_> {
 
     /// Orders the op as if it read `blob`, without handing the blob to it.
     pub fn after(mut self, blob: impl BlobName) -> Self {
-        self.def.control_inputs.push(blob.name_in(self.graph));
+        self.def.control_inputs.push(blob.name_in(self.graph).into());
         self
     }
 
@@ -93,7 +93,7 @@ impl OpBuilder<'_> {
 
     /// Adds an output, for when the op's outputs are not known as an array. Finish with [`add`](Self::add).
     pub fn writes(mut self, blob: impl BlobName) -> Self {
-        self.def.outputs.push(blob.name_in(self.graph));
+        self.def.outputs.push(blob.name_in(self.graph).into());
         self
     }
 
@@ -101,7 +101,7 @@ impl OpBuilder<'_> {
     pub fn outputs<const N: usize>(mut self, blobs: [impl BlobName; N]) -> [Blob; N] {
         let handles = blobs.map(|blob| {
             let name = blob.name_in(self.graph);
-            self.def.outputs.push(name.clone());
+            self.def.outputs.push(name.as_str().into());
             self.graph.blob(name)
         });
         self.add();

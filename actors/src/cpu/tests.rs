@@ -7,19 +7,23 @@ use std::time::{Duration, Instant};
 use ringmail_devices::{Tensor, Value};
 use ringmail_graph::interpret::{Blobs, Interpreter};
 use ringmail_graph::program::Program;
-use ringmail_graph::{Net, OpDef, OpKind, Plan, Request};
+use ringmail_graph::{Name, Net, OpDef, OpKind, Plan, Request};
 use ringmail_ops::{Op, OpContext, OpError, OpResult, Registry, Schema, mix_seed};
 
 use super::Start;
 use super::schedule::{Schedule, Weighed};
 use crate::{Config, LoadOptions, LoadedNet, Priority, RunRequest, Runtime, Workspace, block_on};
 
+fn name(number: &usize) -> Name {
+    number.to_string().into()
+}
+
 /// A program of `Spin` ops, each given as its parents and its nanoseconds.
 pub(crate) fn spins(ops: &[(&[usize], i64)]) -> Arc<Program> {
     let op = |(index, &(parents, ns)): (usize, &(&[usize], i64))| OpDef {
         op_type: "Spin".into(),
-        inputs: parents.iter().map(usize::to_string).collect(),
-        outputs: vec![index.to_string()],
+        inputs: parents.iter().map(name).collect(),
+        outputs: vec![name(&index)],
         args: [("ns", ns)].into_iter().collect(),
         ..OpDef::default()
     };
@@ -110,14 +114,14 @@ impl Op for Probe {
 
 /// A net over reused names, so that it has every kind of wait.
 fn random_net(draw: &mut impl FnMut(usize) -> usize, stage: &Arc<Stage>) -> Net {
-    let (schema, mut written) = (Arc::new(Schema::new(.., 1..=1).in_place_any()), Vec::<String>::new());
+    let (schema, mut written) = (Arc::new(Schema::new(.., 1..=1).in_place_any()), Vec::<Name>::new());
     let (count, names) = (2 + draw(40), 3 + draw(60));
     let mut net = Net::default();
     for index in 0..count {
         let (reads, controls) = if index == 0 { (0, 0) } else { (draw(3), draw(5) / 4) };
         let mut pick = |count| (0..count).map(|_| written[draw(written.len())].clone()).collect();
         let (inputs, control_inputs) = (pick(reads), pick(controls));
-        written.push(draw(names).to_string());
+        written.push(name(&draw(names)));
         net.ops.push(OpDef {
             kind: OpKind::Given(Arc::new(Probe(index, stage.clone())), schema.clone()),
             outputs: vec![written[index].clone()],

@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 
 use ringmail_graph::program::{Program, StepAction};
-use ringmail_graph::{NetType, OpDef, Plan};
+use ringmail_graph::{Name, NetType, OpDef, Plan};
 
 use super::{Node, NodeKind, Outline, Wait, WaitKind};
 
@@ -70,9 +70,9 @@ impl Builder {
             _ if members.is_empty() => (NodeKind::Helper, "layout or packing".into(), first_input()),
             _ => {
                 let types: Vec<_> = defs(program, id).map(|def| &*def.op_type).collect();
-                let names =
-                    defs(program, id).map(|def| &def.name).chain(defs(program, id).flat_map(|def| &def.outputs));
-                (NodeKind::Op, types.join("+"), names.map(String::as_str).find(|name| !name.is_empty()))
+                let outputs = defs(program, id).flat_map(|def| &def.outputs).map(Name::as_str);
+                let mut names = defs(program, id).map(|def| &*def.name).chain(outputs);
+                (NodeKind::Op, types.join("+"), names.find(|name| !name.is_empty()))
             }
         };
         let ops: Vec<_> = match &program.within {
@@ -159,8 +159,8 @@ fn reused_name(program: &Program, parent: u32, child: u32) -> Option<&str> {
     let slots = |step: u32| program.slots_of(&program.steps[step as usize]);
     let slot_name = |&slot: &u32| &*program.slots[slot as usize].name;
     let listed = defs(program, parent).flat_map(|def| [&def.inputs, &def.outputs, &def.control_inputs]).flatten();
-    let used = listed.map(String::as_str).chain(slots(parent).0.iter().chain(slots(parent).1).map(slot_name));
-    let written = defs(program, child).flat_map(|def| &def.outputs).map(String::as_str);
+    let used = listed.map(Name::as_str).chain(slots(parent).0.iter().chain(slots(parent).1).map(slot_name));
+    let written = defs(program, child).flat_map(|def| &def.outputs).map(Name::as_str);
     written.chain(slots(child).1.iter().map(slot_name)).find(|&name| used.clone().any(|other| other == name))
 }
 

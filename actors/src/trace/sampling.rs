@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
-use ringmail_ops::{Args, OpErrorInternals, OpResult};
+use ringmail_ops::{Args, OpResult};
 use serde::Deserialize;
 
 const EVERY_K_ITERATIONS: &str = "EVERY_K_ITERATIONS";
@@ -142,7 +142,7 @@ impl TraceSettings {
 
     /// The sampling that a net asks for. These settings give what its arguments leave out.
     pub(super) fn sampling_of(&self, args: &Args) -> Result<Option<Sampling>, String> {
-        self.under(args).map_err(|error| error.describe(&[]))?.sampling()
+        self.under(args).map_err(|error| error.to_string())?.sampling()
     }
 
     fn under(&self, args: &Args) -> OpResult<TraceSettings> {

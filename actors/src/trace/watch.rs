@@ -163,7 +163,7 @@ impl Watch {
         let Some(OpInfo { index, def, device, .. }) = self.ops(run, step).next() else { return work() };
         self.whole.in_log(|| {
             let span =
-                tracing::debug_span!(target: TARGET, "op", index, r#type = def.op_type, name = def.name, %device);
+                tracing::debug_span!(target: TARGET, "op", index, r#type = &*def.op_type, name = def.name, %device);
             let _entered = span.entered();
             tracing::trace!(target: TARGET, "the op starts");
             work()

@@ -53,7 +53,7 @@ fn the_sample_is_read() {
     let net = read(SAMPLE);
     assert_eq!(net.ops[0].to_string(), r#"type: "Scale" input: ["x"] output: ["é"] arg scale: 0.5 device: gpu:0"#);
     assert_eq!(net.ops[1].args.floats("values").unwrap().unwrap(), [1.0, 2.5, -3.0]);
-    assert_eq!((net.ops[1].device, &net.ops[1].control_inputs[..]), (Some(Device::gpu(2)), &["é".to_string()][..]));
+    assert_eq!((net.ops[1].device, &net.ops[1].control_inputs[..]), (Some(Device::gpu(2)), &["é".into()][..]));
     let OpKind::If(bodies) = &net.ops[2].kind else { panic!("expected an If") };
     assert_eq!((bodies[0].ops[0].device, bodies[1].ops.len()), (Some(Device::gpu(0)), 0));
 }

@@ -9,7 +9,7 @@ use super::loops::captured_names;
 use super::versions::{Outside, Versioned};
 use super::{Planner, fold};
 use crate::ir::{Action, Body, Ids, Ir, Node, NodeId, VersionId};
-use crate::{Loop, Net, OpDef, OpKind};
+use crate::{Loop, Name, Net, OpDef, OpKind};
 
 pub(crate) const BRANCH_NAMES: [&str; 2] = ["then_net", "else_net"];
 
@@ -39,15 +39,15 @@ pub(super) struct Touched<'a> {
 
 pub(super) fn touch<'a>(net: &'a Net, written: &mut HashSet<&'a str>, touched: &mut Touched<'a>) {
     for def in &net.ops {
-        touched.reads.extend(def.inputs.iter().map(String::as_str).filter(|name| !written.contains(name)));
-        touched.control_reads.extend(def.control_inputs.iter().map(String::as_str));
+        touched.reads.extend(def.inputs.iter().map(Name::as_str).filter(|name| !written.contains(name)));
+        touched.control_reads.extend(def.control_inputs.iter().map(Name::as_str));
         let first_write = touched.writes.len();
         if let OpKind::If(bodies) = &def.kind {
             bodies.iter().for_each(|body| touch(body, &mut written.clone(), touched));
         } else if let OpKind::Loop(of) = &def.kind {
             touched.reads.extend(captured_names(of).into_iter().filter(|name| !written.contains(name)));
         }
-        touched.writes.extend(def.outputs.iter().map(String::as_str));
+        touched.writes.extend(def.outputs.iter().map(Name::as_str));
         written.extend(&touched.writes[first_write..]);
     }
 }
@@ -56,14 +56,14 @@ pub(super) fn scan<'a>(node: NodeId, def: &'a OpDef, bodies: &'a [Net; 2]) -> Re
     if def.inputs.is_empty() {
         return Err("has 0 inputs, expected 1 or more: the first is the condition".into());
     }
-    let mut touched = Touched { writes: def.outputs.iter().map(String::as_str).collect(), ..Touched::default() };
+    let mut touched = Touched { writes: def.outputs.iter().map(Name::as_str).collect(), ..Touched::default() };
     bodies.iter().for_each(|body| touch(body, &mut HashSet::new(), &mut touched));
     let Touched { reads, control_reads, mut writes } = touched;
     let mut seen = HashSet::new();
     writes.retain(|&name| seen.insert(name));
 
     // A blob that a branch may write is read too, so that its old value can pass through.
-    let mut seen: HashSet<&str> = def.inputs.iter().map(String::as_str).collect();
+    let mut seen: HashSet<&str> = def.inputs.iter().map(Name::as_str).collect();
     let all = reads.iter().map(|&name| (name, false)).chain(writes.iter().map(|&name| (name, true)));
     let unlisted_reads = all.filter(|&(name, _)| seen.insert(name)).collect();
     Ok(PendingIf { node, unlisted_reads, control_reads, writes })

@@ -16,7 +16,7 @@
 //! let net = Net { ops: vec![spin(&[], "a"), spin(&["a"], "b"), spin(&[], "a")], ..Net::default() };
 //! let plan = Plan::new(net.into(), &Registry::builtin(), &Request::default()).unwrap();
 //! assert_eq!(plan.parents.of(2), [0, 1]);
-//! assert_eq!(plan.chains[0].ops, [0, 1, 2]);
+//! assert_eq!(plan.chains[0].ops[..], [0, 1, 2]);
 //! ```
 
 mod boundary;
@@ -38,6 +38,7 @@ pub use lists::Lists;
 pub use place::Placement;
 use ringmail_devices::{Device, Failure};
 use ringmail_ops::Registry;
+use smallvec::SmallVec;
 
 use crate::program::{Folded, Program};
 use crate::{Net, NetType};
@@ -106,7 +107,7 @@ pub struct Chain {
     /// Where its last op runs. Host ops may lead a chain on a GPU.
     pub device: Device,
     /// The net's own ops, in order.
-    pub ops: Vec<usize>,
+    pub ops: SmallVec<[usize; 2]>,
 }
 
 /// A transfer of one blob version to one device.
@@ -186,7 +187,8 @@ impl Plan {
         let mut boundary = boundary::Boundary::new(&net, request);
         let mut versioned = planner.version(&net, &mut boundary)?;
         let ports = boundary.finish(&mut versioned)?;
-        let versions::Versioned { mut ir, parents, placements, branches, .. } = versioned;
+        let versions::Versioned { mut ir, parents, placements, branches, blobs, writers } = versioned;
+        drop((blobs, writers));
         let split = hosts::split(&net, &ir, &ports, net_type, request)?;
         part.iter().for_each(|(part, _)| part.add_waits(&mut ir));
         planner.attach_branches(&net, &mut ir, branches)?;

@@ -12,7 +12,7 @@ use super::branches::BRANCH_NAMES;
 use super::copies::Copies;
 use super::lists::{Lists, sort_unique};
 use super::{Chain, Transfer, chains};
-use crate::ir::{Action, Body, Ids, Ir, Node, NodeId, VersionId};
+use crate::ir::{Action, Body, Ids, Ir, NodeId, VersionId};
 use crate::program::{Branch, Program, SlotInfo, Step, StepAction, StepDetails, Task};
 use crate::{Net, NetType, OpKind};
 
@@ -43,15 +43,6 @@ pub(super) struct Built {
     pub transfers: Vec<Transfer>,
 }
 
-/// A step before it has its place in the program.
-struct Draft {
-    action: StepAction,
-    origin: u32,
-    inputs: Ids,
-    outputs: Ids,
-    details: StepDetails,
-}
-
 /// A task before its children are known.
 struct TaskDraft {
     device: Device,
@@ -63,7 +54,10 @@ struct TaskDraft {
 
 #[derive(Default)]
 struct Drafts {
-    steps: Vec<Draft>,
+    /// In the order they were added, not yet task by task.
+    steps: Vec<Step>,
+    details: Vec<StepDetails>,
+    slot_lists: Vec<u32>,
     tasks: Vec<TaskDraft>,
     parents: Lists,
 }
@@ -86,14 +80,34 @@ impl Drafts {
     ) -> u32 {
         let task = self.add_task(device, None, false, parent.as_slice());
         let details = StepDetails { task, members: Ids::new(), schema: None };
-        self.steps.push(Draft {
-            action,
-            origin: 0,
-            inputs: Ids::from_slice(&[input]),
-            outputs: output.into_iter().collect(),
-            details,
-        });
+        self.add_step(action, 0, &[input], output.as_slice(), details);
         task
+    }
+
+    fn add_step(&mut self, action: StepAction, origin: u32, inputs: &[u32], outputs: &[u32], details: StepDetails) {
+        let (first_slot, input_count, output_count) =
+            (self.slot_lists.len() as u32, inputs.len() as u32, outputs.len() as u32);
+        self.steps.push(Step { action, origin, first_slot, input_count, output_count });
+        self.slot_lists.extend(inputs.iter().chain(outputs));
+        self.details.push(details);
+    }
+
+    /// Puts the steps in the order of their tasks. It works in place, as a copy would set a huge net's peak memory.
+    fn sort_steps(&mut self) {
+        let mut sources: Vec<u32> = (0..self.steps.len() as u32).collect();
+        sources.sort_by_key(|&step| self.details[step as usize].task);
+        for start in 0..sources.len() {
+            let mut place = start;
+            loop {
+                let source = std::mem::replace(&mut sources[place], place as u32) as usize;
+                if source == start {
+                    break;
+                }
+                self.steps.swap(place, source);
+                self.details.swap(place, source);
+                place = source;
+            }
+        }
     }
 }
 
@@ -127,7 +141,9 @@ pub(super) fn build(
         }
     }
 
-    let mut drafts = Drafts { steps: Vec::with_capacity(ir.nodes.len()), ..Drafts::default() };
+    let mut drafts = Drafts::default();
+    drafts.steps.reserve(ir.nodes.len());
+    drafts.details.reserve(ir.nodes.len());
     let mut task_of: Vec<u32> = Vec::with_capacity(ir.nodes.len());
     let mut copy_tasks: Vec<Option<u32>> = vec![None; copies.planned.len()];
     let mut copy_task = |copy: usize, drafts: &mut Drafts, task_of: &[u32]| {
@@ -159,7 +175,9 @@ pub(super) fn build(
             }
         };
         task_of.push(task);
-        drafts.steps.push(draft_step(node, task, &net, within.as_ref(), net_type));
+        let action = step_action(node.action, node.origin as usize, &net, within.as_ref(), net_type);
+        let details = StepDetails { task, members: node.members, schema: node.schema };
+        drafts.add_step(action, node.origin, &node.inputs, &node.outputs, details);
     }
     for copy in 0..copies.planned.len() {
         copy_task(copy, &mut drafts, &task_of);
@@ -174,7 +192,8 @@ pub(super) fn build(
         wanted.on_host.iter().zip(result_copies).map(|(&version, copy)| slot_after(version, copy)).collect();
     let mirrors: Vec<_> = wanted.in_place.iter().map(|&version| copies.existing_host_copy(version)).collect();
     let mut slots: Vec<_> = ir.versions.into_iter().map(|version| SlotInfo { name: version.name, reads: 0 }).collect();
-    drafts.steps.iter().flat_map(|step| &step.inputs).for_each(|&input| slots[input as usize].reads += 1);
+    let inputs = |step: &Step| &drafts.slot_lists[step.first_slot as usize..][..step.input_count as usize];
+    drafts.steps.iter().flat_map(inputs).for_each(|&input| slots[input as usize].reads += 1);
     for &slot in on_host.iter().chain(&wanted.in_place).chain(mirrors.iter().flatten()).chain(&wanted.pinned) {
         slots[slot as usize].reads = Slot::PINNED;
     }
@@ -188,7 +207,7 @@ fn list_chains(ir: &Ir, predecessors: &[Option<NodeId>]) -> Vec<Chain> {
     for (node, predecessor) in ir.nodes.iter().zip(predecessors) {
         let number = predecessor.map_or(chains.len(), |before| chain_of[before as usize]);
         if number == chains.len() {
-            chains.push(Chain { device: node.device, ops: Vec::new() });
+            chains.push(Chain { device: node.device, ops: Default::default() });
         }
         chains[number].device = node.device;
         chains[number].ops.extend(node.members.iter().map(|&op| op as usize));
@@ -198,8 +217,13 @@ fn list_chains(ir: &Ir, predecessors: &[Option<NodeId>]) -> Vec<Chain> {
     chains
 }
 
-fn draft_step(node: Node, task: u32, net: &Net, within: Option<&(usize, String)>, net_type: NetType) -> Draft {
-    let index = node.origin as usize;
+fn step_action(
+    action: Action,
+    index: usize,
+    net: &Net,
+    within: Option<&(usize, String)>,
+    net_type: NetType,
+) -> StepAction {
     let nested = |Body { ir, inputs, outputs }, body: &Net, name: &str| {
         let (outer, path) = within.map_or((index, String::new()), |(outer, path)| (*outer, format!("{path}, ")));
         let within = (outer, format!("{path}{}, {name}", net.ops[index].label(index)));
@@ -207,7 +231,7 @@ fn draft_step(node: Node, task: u32, net: &Net, within: Option<&(usize, String)>
         let built = build(ir, Arc::new(body.clone()), Some(within), net_type, &wanted);
         Branch { program: Arc::new(built.program), inputs, outputs: built.on_host }
     };
-    let action = match node.action {
+    match action {
         Action::Op(op) => StepAction::Op(op),
         Action::If(bodies) => {
             let OpKind::If(nets) = &net.ops[index].kind else { unreachable!("only an If op becomes an If node") };
@@ -219,26 +243,28 @@ fn draft_step(node: Node, task: u32, net: &Net, within: Option<&(usize, String)>
             let OpKind::Loop(of) = &net.ops[index].kind else { unreachable!("only a Loop op becomes a Loop node") };
             StepAction::Loop(Box::new(nested(*body, &of.body, "body")))
         }
-    };
-    let details = StepDetails { task, members: node.members, schema: node.schema };
-    Draft { action, origin: node.origin, inputs: node.inputs, outputs: node.outputs, details }
+    }
 }
 
 /// Lays the steps out task by task, and sorts each task's children by how they are released.
 fn assemble(mut drafts: Drafts, slots: Vec<SlotInfo>, net: Arc<Net>, within: Option<(usize, String)>) -> Program {
+    drafts.sort_steps();
+    let mut branches = drafts.steps.iter().flat_map(|step| step.action.branches());
+    let cpu_only =
+        drafts.tasks.iter().all(|task| task.device.is_cpu()) && branches.all(|branch| branch.program.cpu_only);
     let mut program = Program {
         net,
         within,
-        steps: Vec::with_capacity(drafts.steps.len()),
-        details: Vec::with_capacity(drafts.steps.len()),
+        steps: drafts.steps,
+        details: drafts.details,
         tasks: Vec::with_capacity(drafts.tasks.len()),
         cpu_roots: Vec::new(),
         gpu_roots: Vec::new(),
         endings: 0,
         announcers: 0,
-        cpu_only: drafts.tasks.iter().all(|task| task.device.is_cpu()),
+        cpu_only,
         slots,
-        slot_lists: Vec::new(),
+        slot_lists: drafts.slot_lists,
         edges: Vec::new(),
     };
     let route = |parent: usize, child: usize| match (&drafts.tasks[parent], drafts.tasks[child].device) {
@@ -247,25 +273,10 @@ fn assemble(mut drafts: Drafts, slots: Vec<SlotInfo>, net: Arc<Net>, within: Opt
         _ => 2,
     };
     let children = drafts.parents.reversed();
-    drafts.steps.sort_by_key(|step| step.details.task);
-    let mut steps = drafts.steps.into_iter().peekable();
+    let mut next_step = 0;
     for (id, draft) in drafts.tasks.iter().enumerate() {
-        let first_step = program.steps.len() as u32;
-        while let Some(Draft { action, origin, inputs, outputs, details }) =
-            steps.next_if(|step| step.details.task as usize == id)
-        {
-            program.cpu_only &= action.branches().iter().all(|branch| branch.program.cpu_only);
-            let (input_count, output_count) = (inputs.len() as u32, outputs.len() as u32);
-            program.steps.push(Step {
-                action,
-                origin,
-                first_slot: program.slot_lists.len() as u32,
-                input_count,
-                output_count,
-            });
-            program.slot_lists.extend(inputs.into_iter().chain(outputs));
-            program.details.push(details);
-        }
+        let first_step = next_step;
+        next_step += program.details[first_step..].iter().take_while(|details| details.task as usize == id).count();
 
         let mut bounds = [program.edges.len() as u32; 4];
         for kind in 0..3 {
@@ -282,7 +293,7 @@ fn assemble(mut drafts: Drafts, slots: Vec<SlotInfo>, net: Arc<Net>, within: Opt
         let far_parents = parents.iter().filter(|&&parent| route(parent as usize, id) == 2).count() as u32;
         program.tasks.push(Task {
             device: draft.device,
-            steps: first_step..program.steps.len() as u32,
+            steps: first_step as u32..next_step as u32,
             stream: draft.stream,
             waits: parents.len() as u32 - far_parents + u32::from(far_parents > 0),
             far_parents,

@@ -1,8 +1,8 @@
 //! Checks each op, gives every write a version, and finds the waits.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
+use indexmap::IndexMap;
 use ringmail_devices::{ErrorKind, Failure};
 use ringmail_ops::exec::contain_panic;
 use ringmail_ops::{Op, OpError, OpErrorInternals, OpResult, Schema, SchemaInternals};
@@ -12,7 +12,7 @@ use super::branches::{self, PendingIf};
 use super::lists::{Lists, sort_unique};
 use super::place::{self, Placement};
 use crate::ir::{Action, Ids, Ir, Node, NodeId, VersionId};
-use crate::{Net, OpDef, OpKind};
+use crate::{Name, Net, OpDef, OpKind};
 
 /// Provides the blobs that a net reads before it writes them.
 pub(super) trait Outside {
@@ -35,7 +35,8 @@ pub(super) struct Blob {
 /// A net as nodes over versions, one node per op.
 pub(super) struct Versioned<'a> {
     pub ir: Ir,
-    pub blobs: HashMap<&'a str, Blob>,
+    /// In order of first use, which keeps the names that an op is likely to use close together.
+    pub blobs: IndexMap<&'a str, Blob, foldhash::fast::RandomState>,
     /// The node that writes each version, as far as the list goes.
     pub writers: Vec<Option<NodeId>>,
     pub parents: Lists,
@@ -106,7 +107,7 @@ impl Planner<'_> {
     pub(super) fn version<'a>(&mut self, net: &'a Net, outside: &mut dyn Outside) -> Result<Versioned<'a>, Failure> {
         let mut versioned = Versioned {
             ir: Ir { nodes: Vec::with_capacity(net.ops.len()), versions: Vec::with_capacity(net.ops.len()) },
-            blobs: HashMap::with_capacity(net.ops.len()),
+            blobs: IndexMap::with_capacity_and_hasher(net.ops.len(), Default::default()),
             writers: Vec::new(),
             parents: Lists::default(),
             placements: Vec::with_capacity(net.ops.len()),
@@ -144,7 +145,7 @@ impl Planner<'_> {
             inputs.push(versioned.current(name, optional, outside)?);
             versioned.note_read(name, id, true, rename, parents);
         }
-        let controls = def.control_inputs.iter().map(String::as_str);
+        let controls = def.control_inputs.iter().map(Name::as_str);
         for name in controls.chain(pending.iter().flat_map(|pending| pending.control_reads.iter().copied())) {
             versioned.note_read(name, id, false, rename, parents);
         }
@@ -165,8 +166,8 @@ impl Planner<'_> {
             }
         }
 
-        let mut data_parents: Vec<u32> = inputs.iter().filter_map(|&input| versioned.writer(input)).collect();
-        sort_unique(&mut data_parents);
+        let mut data_parents: Ids = inputs.iter().filter_map(|&input| versioned.writer(input)).collect();
+        data_parents.sort_unstable();
         parents.extend(&data_parents);
         parents.retain(|&parent| parent != id);
         sort_unique(parents);

@@ -1,10 +1,11 @@
 //! Turns Caffe2's messages into a [`Net`].
 
 use ringmail_devices::Device;
+use ringmail_ops::{Arg, Args};
 
 use super::argument::{convert_args, without_repeats};
 use super::proto::{Argument, DEVICE_TYPES, DeviceOption, NetDef, OperatorDef};
-use crate::{Net, OpDef, OpKind};
+use crate::{Name, Net, OpDef, OpKind};
 
 /// What is wrong, and the offset of the op it is about, if it is about one.
 type Problem = (Option<usize>, String);
@@ -24,6 +25,7 @@ struct Unplaced {
     branches: Option<Box<[NetDef; 2]>>,
 }
 
+const RECENT_OPS: usize = 4;
 const BRANCHES: [&str; 2] = ["then_net", "else_net"];
 
 impl NetBuilder {
@@ -34,16 +36,20 @@ impl NetBuilder {
     /// Adds the op that starts at `offset` in the file.
     pub(super) fn push(&mut self, offset: usize, def: OperatorDef) -> Result<(), String> {
         let index = self.ops.len();
-        let op_type = def.op_type.filter(|name| !name.is_empty());
+        let op_type = def.op_type.filter(|name| !name.is_empty()).map(Name::from);
         let mut op = OpDef {
             op_type: op_type.ok_or_else(|| format!("op {index} has no type; expected one such as `type: \"Relu\"`"))?,
             name: def.name.unwrap_or_default(),
-            inputs: trimmed(def.input),
-            outputs: trimmed(def.output),
-            control_inputs: trimmed(def.control_input),
+            inputs: names(&def.input),
+            outputs: names(&def.output),
+            control_inputs: names(&def.control_input),
             ..OpDef::default()
         };
         let branches = set_args(&mut op, def.arg).map_err(|message| format!("{}: {message}", op.label(index)))?;
+        // Ops tend to repeat the arguments of one just before, and can then share their memory.
+        if let Some(alike) = self.ops.iter().rev().take(RECENT_OPS).find(|recent| are_alike(&recent.args, &op.args)) {
+            op.args = alike.args.clone();
+        }
         if def.device_option.is_some() || branches.is_some() {
             self.unplaced.push(Unplaced { index, offset, option: def.device_option.unwrap_or_default(), branches });
         }
@@ -56,7 +62,8 @@ impl NetBuilder {
         let about_net = |message| (None, format!("the net's {message}"));
         let option = def.device_option.unwrap_or_default().over(outer);
         let device = option.device().map_err(about_net)?;
-        let mut ops = trimmed(self.ops);
+        let mut ops = self.ops;
+        ops.shrink_to_fit();
         for op in &mut ops {
             (op.device, op.host) = (device, option.host());
         }
@@ -80,9 +87,18 @@ impl NetBuilder {
     }
 }
 
-fn trimmed<T>(mut list: Vec<T>) -> Vec<T> {
-    list.shrink_to_fit();
-    list
+fn names(list: &[String]) -> Vec<Name> {
+    list.iter().map(Name::new).collect()
+}
+
+/// Whether these are the same to the bit, and hold no weights, which would be slow to compare.
+fn are_alike(one: &Args, other: &Args) -> bool {
+    let is_same = |pair| match pair {
+        (&Arg::Float(one), &Arg::Float(other)) => one.to_bits() == other.to_bits(),
+        (one, other) => !matches!(one, Arg::Tensor(_)) && one == other,
+    };
+    one.iter().count() == other.iter().count()
+        && one.iter().zip(other.iter()).all(|(one, other)| one.0 == other.0 && is_same((one.1, other.1)))
 }
 
 /// Gives back the bodies, if the op is an `If`.

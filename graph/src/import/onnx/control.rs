@@ -11,7 +11,7 @@ use super::lower::Node;
 use super::missing::Refusal;
 use super::proto::{Attribute, Declared, Graph};
 use super::tensor::widened;
-use crate::{Dimension, Loop, Net, OpDef, OpKind, Sweep};
+use crate::{Dimension, Loop, Name, Net, OpDef, OpKind, Sweep};
 
 /// A node's attributes, read.
 enum Control<'m> {
@@ -99,7 +99,7 @@ impl<'m> Converter<'m> {
     }
 
     /// One side of an `If`, as a net that writes the node's `outputs`.
-    fn branch(&mut self, graph: &'m Graph, outputs: &[String], outer: &Scope<'m, '_>) -> Converted<Net> {
+    fn branch(&mut self, graph: &'m Graph, outputs: &[Name], outer: &Scope<'m, '_>) -> Converted<Net> {
         if graph.outputs.len() < outputs.len() {
             return Err(format!("there are {} outputs, expected {}", graph.outputs.len(), outputs.len()));
         }
@@ -119,11 +119,11 @@ impl<'m> Converter<'m> {
     ) -> Converted<OpKind> {
         let (mut scope, mut body) = (outer.inner(), Net { name: graph.name.clone(), ..Net::default() });
         if scan.is_some() {
-            def.inputs.splice(0..0, [String::new(), String::new()]);
+            def.inputs.splice(0..0, [Name::default(), Name::default()]);
             body.external_inputs.extend(["turn", "condition"].map(|name| self.unused_name(name.into())));
             body.external_outputs.push(body.external_inputs[1].clone());
         }
-        def.inputs.resize(def.inputs.len().max(2), String::new());
+        def.inputs.resize(def.inputs.len().max(2), Name::default());
         let expected = def.inputs.len() - body.external_inputs.len();
         let weights: HashSet<&str> = graph.initializers.iter().map(|(name, _)| name.as_str()).collect();
         // Old files list a graph's initializers among its inputs, behind the others.
@@ -157,7 +157,7 @@ impl<'m> Converter<'m> {
         if given < least {
             return Err(format!("there are {} outputs, expected {} more", graph.outputs.len(), least - given));
         }
-        def.outputs.resize_with(given - 1, || self.unused_name("unused".into()));
+        def.outputs.resize_with(given - 1, || self.unused_name("unused".into()).into());
         let slices = graph.outputs[graph.outputs.len() - (given - 1 - carried)..].iter().map(slice_type);
         let sweeps = sweeps.into_iter().chain(std::iter::repeat(Sweep::default()));
         let stacked = slices.zip(sweeps).map(|((dtype, shape), sweep)| (sweep, dtype, shape)).collect();

@@ -12,7 +12,7 @@ use super::order::running_order;
 use super::proto::{Attribute, Graph, Model, Node, Opsets};
 use super::tensor::{is_half, widened};
 use crate::import::{ImportError, Imported};
-use crate::{Net, OpDef, TensorType};
+use crate::{Name, Net, OpDef, TensorType};
 
 /// An error here means that the model is malformed. What we merely lack goes to [`Converter::missing`].
 pub(super) type Converted<T = ()> = Result<T, String>;
@@ -72,12 +72,13 @@ pub(super) struct Converter<'m> {
 
 /// An op that stands for no node.
 pub(super) fn helper(op_type: &str, inputs: impl Into<Vec<String>>, output: &str, args: Args) -> OpDef {
-    OpDef { op_type: op_type.into(), inputs: inputs.into(), outputs: vec![output.into()], args, ..OpDef::default() }
+    let inputs = inputs.into().into_iter().map(Name::from).collect();
+    OpDef { op_type: op_type.into(), inputs, outputs: vec![output.into()], args, ..OpDef::default() }
 }
 
 /// How many names are left without the empty ones at the end.
-fn listed_count(names: &[String]) -> usize {
-    names.iter().rposition(|name| !name.is_empty()).map_or(0, |last| last + 1)
+fn listed_count(names: &[impl AsRef<str>]) -> usize {
+    names.iter().rposition(|name| !name.as_ref().is_empty()).map_or(0, |last| last + 1)
 }
 
 pub(super) fn cast(from: &str, to: &str, dtype: DType) -> OpDef {
@@ -210,14 +211,14 @@ impl<'m> Converter<'m> {
     pub fn pass_results(
         &mut self,
         values: impl Iterator<Item = &'m String>,
-        blobs: &[String],
+        blobs: &[impl AsRef<str>],
         scope: &Scope<'m, '_>,
         ops: &mut Vec<OpDef>,
     ) -> Converted {
-        for (value, blob) in values.zip(blobs) {
+        for (value, blob) in values.zip(blobs.iter().map(AsRef::as_ref)) {
             let source = scope.blob(value).map_err(|why| format!("the output {why}"))?;
             self.functions.charge(source.len() + blob.len())?;
-            if source != *blob {
+            if source != blob {
                 ops.push(helper("Alias", [source], blob, Args::new()));
             }
         }
@@ -228,10 +229,10 @@ impl<'m> Converter<'m> {
     fn add_node(&mut self, node: &'m Node, scope: &mut Scope<'m, '_>, ops: &mut Vec<OpDef>) -> Converted<Vec<Refusal>> {
         let outputs = &node.outputs[..listed_count(&node.outputs)];
         let mut def = OpDef {
-            op_type: node.op_type.clone(),
+            op_type: Name::new(&node.op_type),
             name: if node.name.is_empty() { String::new() } else { format!("{}{}", scope.call.prefix, node.name) },
-            inputs: node.inputs.iter().map(|name| scope.blob(name)).collect::<Converted<_>>()?,
-            outputs: outputs.iter().map(|name| self.define(name, scope)).collect::<Converted<_>>()?,
+            inputs: node.inputs.iter().map(|name| scope.blob(name).map(Name::from)).collect::<Converted<_>>()?,
+            outputs: outputs.iter().map(|name| self.define(name, scope).map(Name::from)).collect::<Converted<_>>()?,
             ..OpDef::default()
         };
         // A function's input that the call leaves out is absent too.
@@ -247,7 +248,7 @@ impl<'m> Converter<'m> {
         }
 
         let full_name =
-            if node.domain.is_empty() { def.op_type.clone() } else { format!("{}.{}", node.domain, def.op_type) };
+            if node.domain.is_empty() { node.op_type.clone() } else { format!("{}.{}", node.domain, def.op_type) };
         let opset = scope.call.opsets.get(&node.domain).or_else(|| self.opsets.get(&node.domain)).copied();
         let refuse = |what: String| Ok(vec![Refusal::new(what)]);
         if node.domain.is_empty() {
@@ -272,7 +273,11 @@ impl<'m> Converter<'m> {
             return Ok(self.add_op(def, rule, opset.unwrap_or(1), &attributes, ops).err().unwrap_or_default());
         }
         if let Some(recipe) = vendor::recipe_for(&full_name) {
-            def.outputs.iter_mut().zip(outputs).filter(|(_, name)| name.is_empty()).for_each(|(blob, _)| blob.clear());
+            def.outputs
+                .iter_mut()
+                .zip(outputs)
+                .filter(|(_, name)| name.is_empty())
+                .for_each(|(blob, _)| *blob = Name::default());
             return Ok(self.add_steps(def, recipe, &attributes, ops).err().unwrap_or_default());
         }
         refuse(match node.domain.as_str() {

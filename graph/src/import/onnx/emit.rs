@@ -6,7 +6,7 @@ use super::convert::{Attributes, Converter, cast};
 use super::lower::vendor::{self, Recipe, STEP_OPSET, Step};
 use super::lower::{self, Rule};
 use super::missing::Refusal;
-use crate::{OpDef, OpKind};
+use crate::{Name, OpDef, OpKind};
 
 impl Converter<'_> {
     /// Adds the several ops that stand for `def`. They all have its name.
@@ -17,9 +17,10 @@ impl Converter<'_> {
         attributes: &Attributes<'_>,
         ops: &mut Vec<OpDef>,
     ) -> Result<(), Vec<Refusal>> {
-        let stem = format!("{}#step", def.outputs.first().map_or("", String::as_str));
+        let stem = format!("{}#step", def.outputs.first().map_or("", Name::as_str));
         let new_blob = &mut || self.unused_name(stem.clone());
-        let mut recipe = Recipe::new(def.inputs.clone(), def.outputs.clone(), new_blob);
+        let [inputs, outputs] = [&def.inputs, &def.outputs].map(|names| names.iter().map(Name::to_string).collect());
+        let mut recipe = Recipe::new(inputs, outputs, new_blob);
         let node = lower::Node::new(op_type, 1, attributes, &mut def);
         write(&node, &mut recipe).map_err(|refusal| vec![refusal])?;
         if recipe.has_outputs_left() {
@@ -27,6 +28,7 @@ impl Converter<'_> {
         }
         node.finish()?;
         for Step { op_type, inputs, outputs, attributes } in recipe.steps {
+            let [inputs, outputs] = [inputs, outputs].map(|names| names.into_iter().map(Name::from).collect());
             let step = OpDef { op_type: op_type.into(), name: def.name.clone(), inputs, outputs, ..OpDef::default() };
             let rule = self.rules.get(op_type).copied().unwrap_or(Rule::own(op_type));
             self.add_op(step, rule, STEP_OPSET, &attributes.iter().map(|(name, it)| (*name, it)).collect(), ops)?;
@@ -46,7 +48,7 @@ impl Converter<'_> {
         let op_type = rule.apply(opset, attributes, &mut def)?;
         let stem = def.outputs.first().cloned().unwrap_or_default();
         for output in def.outputs.iter_mut().filter(|output| output.is_empty()) {
-            *output = self.unused_name(format!("{stem}#unused"));
+            *output = self.unused_name(format!("{stem}#unused")).into();
         }
         // The planner would find this too, but would stop at the first.
         if let Err(error) = self.registry.create(op_type, &def.inputs, &def.outputs, &def.args) {

@@ -8,6 +8,7 @@ use super::MAX_DEPTH;
 use super::convert::{Attributes, Call, Converted, Converter, Scope};
 use super::missing::Refusal;
 use super::proto::{Attribute, Function, Node};
+use crate::Name;
 use crate::OpDef;
 
 /// About how much memory all the calls in a model may expand to. Calls within calls can grow exponentially.
@@ -43,14 +44,14 @@ impl<'m> Functions<'m> {
     }
 
     pub fn charge_node(&mut self, def: &OpDef, attributes: &Attributes<'_>) -> Converted {
-        let names = [&def.op_type, &def.name].into_iter().chain(&def.inputs).chain(&def.outputs);
+        let names = def.inputs.iter().chain(&def.outputs).map(Name::as_str).chain([&*def.op_type, &*def.name]);
         let values = attributes.iter().map(|(_, attribute)| match attribute {
             Attribute::Plain(Arg::Bytes(bytes)) => bytes.len(),
             Attribute::Plain(Arg::Ints(values)) => size_of_val(&values[..]),
             Attribute::Plain(Arg::Strings(strings)) => strings.iter().map(|it| size_of_val(it) + it.len()).sum(),
             _ => 0,
         });
-        self.charge(names.map(String::len).chain(values).map(|bytes| bytes + size_of::<String>()).sum())
+        self.charge(names.map(str::len).chain(values).map(|bytes| bytes + size_of::<String>()).sum())
     }
 }
 
@@ -91,9 +92,9 @@ impl<'m> Converter<'m> {
             attributes: defaults.chain(attributes).collect(),
         };
         let mut scope = Scope::new(&call, caller.depth + 1);
-        let given = def.inputs.into_iter().chain(std::iter::repeat(String::new()));
+        let given = def.inputs.into_iter().map(String::from).chain(std::iter::repeat(String::new()));
         scope.blobs.extend(function.inputs.iter().map(String::as_str).zip(given));
-        scope.chosen.extend(function.outputs.iter().map(String::as_str).zip(def.outputs.iter().cloned()));
+        scope.chosen.extend(function.outputs.iter().map(String::as_str).zip(def.outputs.iter().map(Name::to_string)));
 
         self.functions.active.push(function);
         self.functions.charge(function.bytes + call.prefix.len())?;

@@ -9,7 +9,7 @@ use ringmail_ops::{Registry, Schema};
 use super::{Crossing, Entry, Part, Work};
 use crate::ir::Ir;
 use crate::plan::{Plan, Port, Request, StateWrite};
-use crate::{Net, NetType, OpDef, OpKind};
+use crate::{Name, Net, NetType, OpDef, OpKind};
 
 /// The input in which a run's crossings find its courier.
 const COURIER: &str = "(the other hosts)";
@@ -127,7 +127,8 @@ fn definition(entry: &Entry, whole: &Net, schema: &Arc<Schema>) -> OpDef {
         Work::Send(channel, to) => Crossing::Send(channel.clone(), *to),
         Work::Receive(channel) => Crossing::Receive(channel.clone()),
     };
-    let (blob, is_send) = (owned(&crossing.channel().blob), matches!(crossing, Crossing::Send(..)));
+    let (blob, is_send) =
+        (Vec::from_iter(crossing.channel().blob.clone().map(Name::from)), matches!(crossing, Crossing::Send(..)));
     let (read, outputs) = if is_send { (blob, Vec::new()) } else { (Vec::new(), blob) };
     OpDef {
         op_type: if is_send { "Send" } else { "Receive" }.into(),

@@ -41,8 +41,8 @@ struct OpReport<'a> {
     #[serde(rename = "type")]
     op_type: &'a str,
     name: &'a str,
-    inputs: &'a [String],
-    outputs: &'a [String],
+    inputs: Vec<&'a str>,
+    outputs: Vec<&'a str>,
     #[serde(serialize_with = "as_text")]
     device: Device,
     reason: String,
@@ -79,8 +79,8 @@ impl<'a> Report<'a> {
         let ops = plan.ops().zip(chain_of).map(|(op, chain)| OpReport {
             op_type: op.op_type(),
             name: op.name(),
-            inputs: op.inputs(),
-            outputs: op.outputs(),
+            inputs: op.inputs().collect(),
+            outputs: op.outputs().collect(),
             device: op.device(),
             reason: op.reason(),
             chain,
@@ -144,7 +144,7 @@ impl OpReport<'_> {
     /// The two lines in an op's box: its index and type, then its name or else its first output.
     fn caption(&self, index: usize) -> [String; 2] {
         const LONGEST: usize = 32;
-        let name = self.outputs.first().filter(|_| self.name.is_empty()).map_or(self.name, String::as_str);
+        let name = self.outputs.first().filter(|_| self.name.is_empty()).unwrap_or(&self.name);
         [&format!("{index} {}", self.op_type), name].map(|line| {
             let line = printable(line);
             // The end of a long name usually says more than its start.

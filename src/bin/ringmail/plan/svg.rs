@@ -107,8 +107,8 @@ impl Drawing<'_> {
         let (op, node) = (&self.report.ops[index], self.layout.op(index));
         let tooltip = [
             format!("op {index} ({}) {}", op.op_type, op.name),
-            format!("reads {}", list(op.inputs)),
-            format!("writes {}", list(op.outputs)),
+            format!("reads {}", list(&op.inputs)),
+            format!("writes {}", list(&op.outputs)),
             format!("chain {} on {}: {}", op.chain, op.device, op.reason),
         ];
         let tooltip = tooltip.map(|line| escaped(&printable(&line))).join("\n");

@@ -22,8 +22,8 @@ pub(super) fn write(out: &mut impl Write, report: &Report<'_>) -> io::Result<()>
             op.chain.to_string(),
             op.device.to_string(),
             op.reason.clone(),
-            list(op.outputs),
-            list(op.inputs),
+            list(&op.outputs),
+            list(&op.inputs),
         ]
     });
     write_table(out, once(header).chain(rows))?;

@@ -6,6 +6,7 @@ use std::fmt;
 use ringmail_devices::{DType, Tensor};
 use ringmail_ops::Arg;
 
+use crate::Name;
 use crate::OpDef;
 use crate::import::onnx::missing::Refusal;
 use crate::import::onnx::proto::Attribute;
@@ -162,7 +163,7 @@ impl<'a> Node<'a> {
     }
 
     /// The blobs that our op reads, for dropping or reordering. The empty name is an absent input.
-    pub fn inputs_mut(&mut self) -> &mut Vec<String> {
+    pub fn inputs_mut(&mut self) -> &mut Vec<Name> {
         &mut self.def.inputs
     }
 
@@ -173,6 +174,6 @@ impl<'a> Node<'a> {
 
     /// Adds outputs that nothing reads, until our op has `count`.
     pub fn pad_outputs(&mut self, count: usize) {
-        self.def.outputs.resize(self.def.outputs.len().max(count), String::new());
+        self.def.outputs.resize(self.def.outputs.len().max(count), Name::default());
     }
 }

@@ -123,7 +123,7 @@ fn resize(node: &mut Node<'_>) -> Lowered {
 /// `Upsample`, and the first `Resize`, which have no region before their scales.
 fn resize_by_scales(node: &mut Node<'_>) -> Lowered {
     if node.input_count() > 1 {
-        node.inputs_mut().insert(1, String::new());
+        node.inputs_mut().insert(1, Default::default());
     }
     node.set("coordinate_transformation_mode", "asymmetric");
     node.set("nearest_mode", "ceil_if_shrinking");
