@@ -35,7 +35,7 @@ fn steady_cost(net: &Net, x: &Tensor) -> (usize, usize) {
         net.run().input("x", x.clone()).wait().unwrap();
         (CALLS.load(SeqCst) - before.0, BYTES.load(SeqCst) - before.1)
     };
-    (0..6).map(one_run).min().unwrap()
+    (0..20).map(one_run).min().unwrap()
 }
 
 #[test]
@@ -46,6 +46,19 @@ fn steady_runs_reuse_their_memory() {
     (0..1000).for_each(|_| _ = tiny_ops.op("Add").inputs(["x", "x"]).output("x"));
     let (calls, _) = steady_cost(&engine.load(tiny_ops).wait().unwrap(), &Tensor::from(vec![0.0f32; 8]));
     assert!(calls <= 10, "{calls} allocations for 1,000 small ops");
+
+    let mut closures = Graph::new();
+    let x = closures.input::<Tensor>("x");
+    let first = closures.map("length", x, Tensor::len);
+    let (mut one, mut other) = (first, first);
+    for _ in 0..500 {
+        (one, other) = (closures.map("sum", (one, other), |(a, b)| a ^ b), closures.map("next", one, |a| a + 1));
+    }
+    for workers in [1, 2] {
+        let net = Engine::builder().workers(workers).build().unwrap().load(closures.clone()).wait().unwrap();
+        let (calls, _) = steady_cost(&net, &Tensor::from(vec![0.0f32; 8]));
+        assert!(calls <= 10, "{calls} allocations for 1,000 closures on {workers} workers");
+    }
 
     let mut layers = Graph::new();
     layers.state("w", Tensor::new([16, 16, 3, 3], vec![0.01f32; 2304]).unwrap());

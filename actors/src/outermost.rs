@@ -55,7 +55,7 @@ impl Outermost {
                 state.retain(|_| run.shared.config.audit);
             }
             // SAFETY: as above.
-            unsafe { self.recycle(frame) };
+            unsafe { self.recycle(frame, &outputs) };
             finished = Some(Finished { outputs, state });
         } else {
             // SAFETY: as above.
@@ -71,7 +71,7 @@ impl Outermost {
     ///
     /// # Safety
     /// No step is using the frame.
-    unsafe fn recycle(&self, frame: &Arc<Frame>) {
+    unsafe fn recycle(&self, frame: &Arc<Frame>, outputs: &[Value]) {
         let (net, plan) = (&self.net, &self.net.plan);
         let ports = plan.inputs.iter().chain(&plan.outputs).map(|port| port.slot);
         // SAFETY: passed on to the caller.
@@ -81,6 +81,11 @@ impl Outermost {
                 let written =
                     plan.state_writes.iter().flat_map(|write| [write.port.slot].into_iter().chain(write.host_copy));
                 frame.clear(written.chain(self.binding.slots()));
+                frame.binding.store(0, Ordering::Relaxed);
+            }
+            // An op has passed on a value that stays in its slot, where it would keep the caller from taking it.
+            if outputs.iter().any(Value::is_shared_and_plain) {
+                frame.clear_all();
                 frame.binding.store(0, Ordering::Relaxed);
             }
         }

@@ -20,12 +20,17 @@ impl<T: Any + Send + Sync> Object for T {
 enum Content {
     Unset,
     Tensor(Tensor),
-    Object(Arc<dyn Object>),
+    /// With whether it is plain: small, and with nothing to do when dropped.
+    Object(Arc<dyn Object>, bool),
 }
 
 /// What a blob holds: a [`Tensor`] or any other Rust value. Clones share it.
 #[derive(Clone)]
 pub struct Value(Content);
+
+const fn is_plain<T>() -> bool {
+    !std::mem::needs_drop::<T>() && size_of::<T>() <= 1024
+}
 
 /// Moves `value` out as a `U` if that is its type.
 #[inline(always)]
@@ -44,7 +49,7 @@ impl Value {
         cast::<T, Tensor>(value)
             .map(Value::from)
             .or_else(cast::<T, Value>)
-            .unwrap_or_else(|object| Value(Content::Object(Arc::new(object))))
+            .unwrap_or_else(|object| Value(Content::Object(Arc::new(object), is_plain::<T>())))
     }
 
     /// The tensor, if this holds one.
@@ -62,7 +67,7 @@ impl Value {
         match &self.0 {
             Content::Unset => None,
             Content::Tensor(tensor) => (tensor as &dyn Any).downcast_ref(),
-            Content::Object(object) => (object.as_ref() as &dyn Any).downcast_ref(),
+            Content::Object(object, _) => (object.as_ref() as &dyn Any).downcast_ref(),
         }
     }
 
@@ -70,9 +75,9 @@ impl Value {
     pub fn try_into_inner<T: Any + Send + Sync>(self) -> Result<T, Value> {
         match self.0 {
             Content::Tensor(tensor) => cast(tensor).map_err(Value::from),
-            Content::Object(object) if (object.as_ref() as &dyn Any).is::<T>() => {
+            Content::Object(object, is_plain) if (object.as_ref() as &dyn Any).is::<T>() => {
                 let typed = (object as Arc<dyn Any + Send + Sync>).downcast::<T>().expect("the type was checked");
-                Arc::try_unwrap(typed).map_err(|shared| Value(Content::Object(shared)))
+                Arc::try_unwrap(typed).map_err(|shared| Value(Content::Object(shared, is_plain)))
             }
             other => Err(Value(other)),
         }
@@ -83,7 +88,7 @@ impl Value {
         match &self.0 {
             Content::Unset => "nothing",
             Content::Tensor(_) => "a tensor",
-            Content::Object(object) => object.as_ref().type_name(),
+            Content::Object(object, _) => object.as_ref().type_name(),
         }
     }
 }
@@ -96,6 +101,12 @@ pub trait ValueInternals {
     fn is_set(&self) -> bool;
     /// The tensor, if this holds one.
     fn as_tensor_mut(&mut self) -> Option<&mut Tensor>;
+    /// Whether this holds a small Rust value that owns nothing, so that nobody can tell when it is dropped.
+    fn is_plain(&self) -> bool;
+    /// Whether it is plain, and a clone shares it.
+    fn is_shared_and_plain(&self) -> bool;
+    /// Replaces the content. A plain value takes over the memory of an unshared one of its type.
+    fn set<T: Any + Send + Sync>(&mut self, value: T);
 }
 
 impl ValueInternals for Value {
@@ -111,6 +122,28 @@ impl ValueInternals for Value {
         match &mut self.0 {
             Content::Tensor(tensor) => Some(tensor),
             _ => None,
+        }
+    }
+
+    #[inline]
+    fn is_plain(&self) -> bool {
+        matches!(self.0, Content::Object(_, true))
+    }
+
+    #[inline]
+    fn is_shared_and_plain(&self) -> bool {
+        matches!(&self.0, Content::Object(object, true) if Arc::strong_count(object) > 1)
+    }
+
+    #[inline(always)]
+    fn set<T: Any + Send + Sync>(&mut self, value: T) {
+        if const { is_plain::<T>() }
+            && let Content::Object(object, true) = &mut self.0
+            && let Some(old) = Arc::get_mut(object).and_then(|object| (object as &mut dyn Any).downcast_mut())
+        {
+            *old = value;
+        } else {
+            *self = Value::new(value);
         }
     }
 }

@@ -145,7 +145,7 @@ impl OpContext<'_> {
     pub fn set_output<T: Any + Send + Sync>(&mut self, index: usize, value: T) {
         if let Some(&slot) = self.outputs.get(index) {
             // SAFETY: the op is the slot's writer.
-            *unsafe { self.inputs.slots[slot as usize].get_mut() } = Value::new(value);
+            unsafe { self.inputs.slots[slot as usize].get_mut() }.set(value);
             self.written |= 1u64.checked_shl(index as u32).unwrap_or(0);
         }
     }

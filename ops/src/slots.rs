@@ -6,8 +6,9 @@
 //! 2. Each planned read calls [`Slot::release`] once, when it no longer looks at the value.
 //! 3. The last read to finish empties the slot. A read that finds all others finished may take the value instead.
 //!
-//! Small tensors skip 2 and 3: they stay in the slot, and its writer reuses their memory in the next run. That keeps
-//! atomic counts and allocation out of nets of tiny ops. All reads see the same value, so they agree on which it is.
+//! Small tensors and plain Rust values skip 2 and 3: they stay in the slot, and its writer reuses their memory in the
+//! next run. That keeps atomic counts and allocation out of nets of tiny ops. All reads see the same value, so they
+//! agree on which it is.
 
 use std::cell::UnsafeCell;
 use std::sync::atomic::{AtomicU32, Ordering};
@@ -32,7 +33,7 @@ unsafe impl Sync for Slot {}
 fn is_kept(value: &Value) -> bool {
     match value.as_tensor() {
         Some(tensor) => tensor.is_within(KEPT_BYTES),
-        None => !value.is_set(),
+        None => !value.is_set() || value.is_plain(),
     }
 }
 

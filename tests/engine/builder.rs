@@ -194,3 +194,15 @@ fn the_shipped_settings_parse_and_the_default_file_is_the_default() {
     assert!(error("\nworker = 2").starts_with("line 2: unknown field `worker`, expected one of `workers`"));
     assert!(error("[simulation.gpu]\ngflops = nan").starts_with("`simulation.gpu.gflops` is NaN"));
 }
+
+#[test]
+fn a_plain_value_that_was_passed_on_can_be_taken_and_is_not_overwritten_by_the_next_run() {
+    let mut g = Graph::new();
+    let x = g.input::<u64>("x");
+    let double = g.map("double", x, |x| 2 * x);
+    let pass_on = |cx: &mut ringmail::OpContext<'_>| cx.value(0).cloned().map(|value| cx.set_output(0, value));
+    g.closure("", pass_on).input(double).output("y");
+    let net = threads(1).load(g).wait().unwrap();
+    let mut outputs = [1u64, 2, 3].map(|x| net.run().input("x", x).wait().unwrap());
+    assert_eq!(outputs.each_mut().map(|outputs| outputs.take::<u64>("y").unwrap()), [2, 4, 6]);
+}
