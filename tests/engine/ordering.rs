@@ -88,7 +88,10 @@ fn ops_that_were_tiny_overlap_once_they_wait_for_each_other() {
         let meeting = meeting.clone();
         let meet = move |_: &mut ringmail::OpContext<'_>| {
             let meeting = meeting.lock().unwrap().clone();
-            meeting.iter().inspect(|meeting| meeting.arrive()).for_each(|meeting| meeting.wait_for(2));
+            if let Some(meeting) = meeting {
+                meeting.arrive();
+                meeting.wait_for(2);
+            }
             Ok(())
         };
         g.closure("", meet).input(start).add();

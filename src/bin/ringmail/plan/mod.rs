@@ -145,7 +145,7 @@ impl OpReport<'_> {
     fn caption(&self, index: usize) -> [String; 2] {
         const LONGEST: usize = 32;
         let name = self.outputs.first().filter(|_| self.name.is_empty()).unwrap_or(&self.name);
-        [&format!("{index} {}", self.op_type), name].map(|line| {
+        [format!("{index} {}", self.op_type).as_str(), name].map(|line| {
             let line = printable(line);
             // The end of a long name usually says more than its start.
             match line.char_indices().nth_back(LONGEST) {
