@@ -39,7 +39,7 @@ fn tiny_work_is_one_group_long_work_none_and_doubt_is_settled_by_a_race() {
         (schedule.roots.len(), rival.map(|rival| rival.roots.len()))
     };
     assert_eq!(groups(3.0, 2), (1, None));
-    assert_eq!(groups(400.0, 2), (100, Some(1)));
+    assert_eq!(groups(100.0, 2), (25, Some(1)));
     assert_eq!(groups(4_000.0, 2), (1000, None));
     assert_eq!(groups(1e6, 2), (1000, None));
     assert_eq!(groups(1e6, 1), (1, None));
