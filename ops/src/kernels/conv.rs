@@ -45,6 +45,11 @@ impl Filter<'_> {
                 transpose(&weights[input * self.taps..], depth, to, self.inputs * PANEL, width, self.taps);
             }
         }
+        self.scale_lines(first, width, lines);
+    }
+
+    /// Applies the factors of `width` outputs, from `first` on.
+    pub(super) fn scale_lines(&self, first: usize, width: usize, lines: &mut [Line]) {
         if let Some(scale) = self.scale {
             let scale: Line = std::array::from_fn(|lane| if lane < width { scale[first + lane] } else { 0.0 });
             lines.iter_mut().for_each(|line| *line = std::array::from_fn(|lane| line[lane] * scale[lane]));

@@ -164,13 +164,13 @@ impl Block<'_> {
                             prefetch(*ahead);
                             *ahead = ahead.wrapping_add(ahead_step);
                         }
-                        accumulate(sums, &rows, k + step, b.add(step * PANEL), depth);
+                        accumulate(sums, &rows, k + step, b.add(step * PANEL), depth * PANEL);
                     }
                     b = b.add(UNROLL * PANEL);
                     k += UNROLL;
                 }
                 for _ in 0..self.run % UNROLL {
-                    accumulate(sums, &rows, k, b, depth);
+                    accumulate(sums, &rows, k, b, depth * PANEL);
                     b = b.add(PANEL);
                     k += 1;
                 }
@@ -243,18 +243,18 @@ impl Block<'_> {
 /// One step of the sum: element `k` of each row, times the line at `b` of each panel.
 #[inline(always)]
 #[expect(clippy::needless_range_loop, reason = "constant ranges unroll into registers")]
-unsafe fn accumulate<V: Vector, const R: usize, const N: usize>(
+pub(super) unsafe fn accumulate<V: Vector, const R: usize, const N: usize>(
     sums: &mut [[V; N]; R],
     rows: &[*const f32; R],
     k: usize,
     b: *const f32,
-    depth: usize,
+    panel_stride: usize,
 ) {
     let mut weights = [V::splat(0.0); N];
     for vector in 0..N {
         let column = vector * V::LANES;
-        // SAFETY: the tile's panels are `depth` lines each.
-        weights[vector] = unsafe { V::load(b.add(column / PANEL * PANEL * depth + column % PANEL)) };
+        // SAFETY: the caller vouches for the line of each panel.
+        weights[vector] = unsafe { V::load(b.add(column / PANEL * panel_stride + column % PANEL)) };
     }
     for row in 0..R {
         // SAFETY: `k` is within the run.
