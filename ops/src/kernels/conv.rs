@@ -3,7 +3,6 @@
 use ringmail_devices::Tensor;
 use smallvec::SmallVec;
 
-use super::deconv;
 use super::gemm::{self, Finish, Line, Panels, Rows};
 use super::image::{Image, transpose};
 use super::slide::{Reduction, slide};
@@ -11,6 +10,7 @@ use super::team::Team;
 use super::tile::PANEL;
 use super::window::{Spans, Window};
 use super::winograd::{Tiling, Winograd};
+use super::{deconv, depthwise};
 use crate::OpResult;
 
 /// The weights of a convolution, as a net holds them.
@@ -48,6 +48,19 @@ impl Filter<'_> {
         self.scale_lines(first, width, lines);
     }
 
+    /// The weights with each `count` groups as one, so that groups of few outputs fill a vector together.
+    fn join_groups(&self, team: Team<'_>, count: usize) -> OpResult<Tensor> {
+        let mut joined = team.floats(&[self.data.len(), count])?;
+        let (run, runs) = if self.channels_last { (self.inputs, self.taps) } else { (self.inputs * self.taps, 1) };
+        let weights = joined.as_mut_slice()?;
+        weights.fill(0.0);
+        for (number, from) in self.data.chunks(run.max(1)).enumerate() {
+            let place = number / runs / self.outputs % count;
+            weights[(number * count + place) * run..][..run].copy_from_slice(from);
+        }
+        Ok(joined)
+    }
+
     /// Applies the factors of `width` outputs, from `first` on.
     pub(super) fn scale_lines(&self, first: usize, width: usize, lines: &mut [Line]) {
         if let Some(scale) = self.scale {
@@ -81,6 +94,13 @@ impl PackedFilter {
             }
             return Ok(PackedFilter::Depthwise(weights));
         }
+        let together = (2..=PANEL / outputs.max(1)).rfind(|&count| groups.is_multiple_of(count));
+        if let Some(count) = together.filter(|_| reused_for.is_some()) {
+            let weights = filter.join_groups(team, count)?;
+            let (groups, inputs, outputs) = (groups / count, inputs * count, outputs * count);
+            let joined = Filter { data: weights.as_slice()?, groups, inputs, outputs, ..filter };
+            return PackedFilter::new(team, joined, reused_for);
+        }
         if let Some(tiling) = reused_for.and_then(|window| Tiling::choose(window, inputs, outputs)) {
             return Ok(PackedFilter::Winograd(Winograd::new(team, filter, tiling)?));
         }
@@ -105,8 +125,12 @@ impl PackedFilter {
             PackedFilter::Direct(panels) => direct(team, image, spans, panels, finish, out),
             PackedFilter::Transposed(panels) => deconv::convolve(team, image, spans, panels, finish, out),
             PackedFilter::Depthwise(weights) => {
-                let (input, weights) = (image.interleaved(team, &mut spare)?, Reduction::Weighted(weights.as_slice()?));
-                slide(team, input, image.channels, spans, weights, finish, out);
+                let (input, weights) = (image.interleaved(team, &mut spare)?, weights.as_slice()?);
+                if depthwise::suits(spans) {
+                    depthwise::convolve(team, input, image.channels, spans, weights, finish, out);
+                } else {
+                    slide(team, input, image.channels, spans, Reduction::Weighted(weights), finish, out);
+                }
                 Ok(())
             }
             PackedFilter::Winograd(winograd) => {

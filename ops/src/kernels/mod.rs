@@ -6,6 +6,7 @@
 pub(crate) mod attention;
 pub(crate) mod conv;
 mod deconv;
+mod depthwise;
 mod dot;
 pub(crate) mod gate;
 pub(crate) mod gemm;

@@ -2,7 +2,7 @@
 //!
 //! Each tile of the input is transformed, each of its points is multiplied by a matrix of transformed weights, and the
 //! products are transformed back. Transformed weights are up to four times as large, so those of wide layers are kept
-//! as they are and transformed inside the cache as they are used: that is faster than reading them from main memory.
+//! as they are and transformed inside the cache as they are used, which takes about as long as reading them would.
 
 mod lines;
 mod products;
@@ -24,6 +24,10 @@ use crate::simd::Level;
 
 /// The input channels that are transformed and multiplied together.
 const CHUNK: usize = 64;
+/// The most floats that a group's weights may grow to by being transformed ahead of time.
+const MOST_TRANSFORMED: usize = 1 << 20;
+/// The most tiles times panels in a piece, whose sums should stay in cache.
+const MOST_SUMS: usize = 800;
 
 /// The side of a kernel, its stride, and the side of the output tile that one transform gives.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,7 +50,7 @@ impl Tiling {
             (3, 1) => 4,
             (5, 1) => 2,
             // Wide layers see small images, where tiles that overhang use up the small saving.
-            (3, 2) if inputs * outputs <= crate::knob(0, 256 * 256) && inputs.min(outputs) >= 64 => 2,
+            (3, 2) if inputs * outputs <= 256 * 256 && inputs.min(outputs) >= 64 => 2,
             _ => return None,
         };
         Some(Tiling { kernel: down.kernel, stride: down.stride, output })
@@ -69,23 +73,23 @@ impl Tiling {
 
 pub(crate) struct Winograd {
     tiling: Tiling,
-    is_transformed: bool,
     slabs: Slabs,
 }
 
 impl Winograd {
     pub(super) fn new(team: Team<'_>, filter: Filter<'_>, tiling: Tiling) -> OpResult<Winograd> {
-        let is_transformed = filter.inputs * filter.outputs <= crate::knob(1, 128 * 128);
-        Ok(Winograd { tiling, is_transformed, slabs: Slabs::new(team, filter, is_transformed.then_some(tiling))? })
+        let is_transformed = filter.inputs * filter.outputs * tiling.points() <= MOST_TRANSFORMED;
+        Ok(Winograd { tiling, slabs: Slabs::new(team, filter, is_transformed.then_some(tiling))? })
     }
 
     /// Weights that are not yet transformed can take smaller tiles, which suit the smallest images.
     fn tiling_for(&self, batch: usize, spans: &Spans) -> Tiling {
         /// Transforming the weights at a point takes about as long as multiplying this many tiles.
         const TRANSFORM_TILES: usize = 2;
-        let cost = |tiling: Tiling| tiling.points() * (batch * tiling.grid(spans).iter().product::<usize>() + TRANSFORM_TILES);
+        let cost =
+            |tiling: Tiling| tiling.points() * (batch * tiling.grid(spans).iter().product::<usize>() + TRANSFORM_TILES);
         let small = Tiling { output: 2, ..self.tiling };
-        if !self.is_transformed && cost(small) < cost(self.tiling) { small } else { self.tiling }
+        if self.slabs.transformed.is_none() && cost(small) < cost(self.tiling) { small } else { self.tiling }
     }
 
     pub(super) fn convolve(
@@ -123,12 +127,12 @@ impl Winograd {
     /// and each part transforms its inputs again.
     fn divide(&self, tiles: usize, threads: usize) -> (usize, usize) {
         let (panels, weights) = (self.slabs.panels(), self.slabs.inputs * self.slabs.outputs);
-        let block_tiles = TILE_ROWS * if self.is_transformed { (weights >> 12).clamp(crate::knob(2, 2), crate::knob(5, 4)) } else { crate::knob(3, 8) };
+        let is_transformed = self.slabs.transformed.is_some();
+        let block_tiles = TILE_ROWS * if is_transformed { (weights >> 12).clamp(2, 4) } else { 8 };
         let blocks = ((tiles + block_tiles / 2) / block_tiles).max(1);
-        // The sums of a part should stay in the second-level cache.
-        let parts = (tiles.div_ceil(blocks) * panels).div_ceil(crate::knob(4, 400)).min(panels);
+        let parts = (tiles.div_ceil(blocks) * panels).div_ceil(MOST_SUMS).min(panels);
         let are_cached = weights <= 64 * 64;
-        if self.is_transformed && (blocks >= threads || are_cached && tiles >= 4 * threads) {
+        if is_transformed && (blocks >= threads || are_cached && tiles >= 4 * threads) {
             return (blocks.next_multiple_of(threads), parts);
         }
         let is_even = |parts: &usize| (blocks * parts).is_multiple_of(threads) || blocks * parts >= 8 * threads;
@@ -163,7 +167,8 @@ impl Job<'_> {
             let (rows, rest) = scratch.split_at_mut(rows_len);
             let (inputs, sums) = rest.split_at_mut(inputs_len);
             let (inputs, sums) = (inputs.as_mut_ptr(), sums.as_mut_ptr());
-            let tiles = Tiles { job: self, numbers, inputs, input_point_stride, sums, sum_panel_stride, sum_point_stride };
+            let tiles =
+                Tiles { job: self, numbers, inputs, input_point_stride, sums, sum_panel_stride, sum_point_stride };
             for first in (0..slabs.inputs).step_by(CHUNK) {
                 let (channel, depth) = (group * slabs.inputs + first, CHUNK.min(slabs.inputs - first));
                 tiles.transform_inputs(channel..channel + depth);
@@ -203,7 +208,7 @@ impl Job<'_> {
     /// # Safety
     /// As for [`Products::run`], given transformed slabs.
     unsafe fn multiply(&self, mut products: Products, slabs: &[f32], rows: &mut [f32], mut ahead: Ahead) {
-        if self.winograd.is_transformed {
+        if self.winograd.slabs.transformed.is_some() {
             // SAFETY: the caller's promise.
             return unsafe { products.run(self.level, &mut ahead) };
         }

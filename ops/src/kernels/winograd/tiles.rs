@@ -92,7 +92,8 @@ impl Tiles<'_> {
             let (image, top, left) = self.locate(tile);
             let corner = ((image * down.output + top) * across.output + left) * outputs;
             let size = [down.output - top, across.output - left];
-            let from = |done| self.sums.wrapping_add(done / PANEL * self.sum_panel_stride + tile * PANEL + done % PANEL);
+            let from =
+                |done| self.sums.wrapping_add(done / PANEL * self.sum_panel_stride + tile * PANEL + done % PANEL);
             let mut done = 0;
             // SAFETY: the channels exist, and those of the pixels within `size` are this piece's own.
             unsafe {
@@ -185,4 +186,3 @@ unsafe fn input_tile<V: Vector, const N: usize>(
         }
     }
 }
-

@@ -40,7 +40,8 @@ impl Slabs {
         let (level, chunks, out) = (team.level, inputs.div_ceil(CHUNK), SharedOut::new(data.as_mut_slice()?));
         team.share(groups * chunks * panels, slabs.slab_len(CHUNK), &|numbers| {
             for number in numbers {
-                let (group, first, panel) = (number / panels / chunks, number / panels % chunks * CHUNK, number % panels);
+                let (group, first, panel) =
+                    (number / panels / chunks, number / panels % chunks * CHUNK, number % panels);
                 let depth = CHUNK.min(inputs - first);
                 // SAFETY: each number has a slab of its own.
                 let slab = unsafe { out.slice(slabs.offset(group, first, panel), slabs.slab_len(depth)) };
