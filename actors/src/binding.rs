@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use ringmail_devices::{Device, ErrorKind, Failure, Value, ValueInternals};
+use ringmail_devices::{BufferPool, Device, ErrorKind, Failure, Value, ValueInternals};
 use ringmail_graph::Plan;
 use ringmail_ops::{Host, SerialHost, exec};
 
@@ -42,6 +42,7 @@ impl Binding {
         host: &dyn Host,
     ) -> Result<Binding, Failure> {
         let mut values = HashMap::with_capacity(entries.len() + plan.folded.len());
+        let host = &Unpooled { host, memory: BufferPool::new(0) };
         let mut changed = std::collections::HashSet::new();
         for (index, (read, entry)) in plan.state_reads.iter().zip(&entries).enumerate() {
             let value = if read.on_host { entry.on_host(&read.port.name)? } else { entry.value.clone() };
@@ -82,6 +83,38 @@ impl Binding {
     pub unsafe fn fill(&self, frame: &Frame) {
         // SAFETY: passed on to the caller.
         self.values.iter().for_each(|(&slot, value)| unsafe { frame.put(slot, value.clone()) });
+    }
+}
+
+/// Gives packed weights memory of their own, which goes straight back to the system when they are dropped.
+struct Unpooled<'a> {
+    host: &'a dyn Host,
+    memory: BufferPool,
+}
+
+impl Host for Unpooled<'_> {
+    fn memory(&self) -> &BufferPool {
+        &self.memory
+    }
+
+    fn run_seed(&self) -> u64 {
+        self.host.run_seed()
+    }
+
+    fn now(&self) -> Duration {
+        self.host.now()
+    }
+
+    fn sleep(&self, duration: Duration) {
+        self.host.sleep(duration);
+    }
+
+    fn threads(&self) -> usize {
+        self.host.threads()
+    }
+
+    fn split(&self, count: usize, piece: &(dyn Fn(usize) + Sync)) {
+        self.host.split(count, piece);
     }
 }
 

@@ -118,12 +118,22 @@ pub struct LoadedNet {
     _trim: TrimOnDrop,
 }
 
-/// Gives the memory of an unloaded net back to the system.
+/// Gives the memory of an unloaded net back to the system. The host's pool is left to any other nets.
 struct TrimOnDrop(Arc<Shared>);
+
+impl TrimOnDrop {
+    fn new(shared: &Arc<Shared>) -> TrimOnDrop {
+        shared.loaded_nets.fetch_add(1, Ordering::Relaxed);
+        TrimOnDrop(shared.clone())
+    }
+}
 
 impl Drop for TrimOnDrop {
     fn drop(&mut self) {
-        self.0.trim_memory();
+        if self.0.loaded_nets.fetch_sub(1, Ordering::Relaxed) == 1 {
+            self.0.memory.trim();
+        }
+        self.0.trim_gpus();
     }
 }
 
@@ -151,7 +161,7 @@ impl LoadedNet {
             own_admission: options.max_runs.map(|limit| Admission::new(limit.max(1))),
             share: Share::default(),
             counters: Counters::default(),
-            _trim: TrimOnDrop(shared.clone()),
+            _trim: TrimOnDrop::new(&shared),
             shared,
             plan,
             workspace,

@@ -74,6 +74,7 @@ pub(crate) struct Shared {
     pub clock: Clock,
     pub driver: Driver,
     pub memory: BufferPool,
+    pub loaded_nets: AtomicU64,
     pub workers: Workers,
     pub scheduler: Mailbox<SchedulerMessage>,
     pub cpu: Mailbox<CpuMessage>,
@@ -103,9 +104,8 @@ impl Shared {
         self.fleet.get().map_or(&[], |fleet| &fleet.mailboxes)
     }
 
-    /// Gives unused memory back to the system.
-    pub fn trim_memory(&self) {
-        self.memory.trim();
+    /// Gives the GPUs' unused memory back to the system.
+    pub fn trim_gpus(&self) {
         self.started_gpus().iter().for_each(|gpu| gpu.send(GpuMessage::Trim));
     }
 
@@ -157,6 +157,7 @@ impl Runtime {
             tracer: Tracer::new(&config, &clock, driver.clone(), &stage)?,
             driver,
             memory: BufferPool::new(config.kept_bytes),
+            loaded_nets: AtomicU64::new(0),
             workers: Workers::new(&config, &clock)?,
             // These two share a thread, so a message between them wakes nobody.
             scheduler: stage.start(Scheduler::default(), false)?,

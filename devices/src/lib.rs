@@ -11,6 +11,8 @@ mod device;
 mod dtype;
 mod failure;
 mod fence;
+#[cfg(target_os = "linux")]
+mod huge_pages;
 mod memory;
 pub mod pool;
 pub mod sim;

@@ -1,18 +1,33 @@
 //! Host memory: aligned blocks, and a pool that keeps freed ones for the next run.
+//!
+//! The pool plans by running: after a few runs of one shape it holds the blocks which that shape needs, and asks the
+//! system for no more. Three rules keep it small when shapes vary.
+//!
+//! 1. A request may take an idle block of up to twice its size. It takes the one freed last, which is in cache.
+//! 2. A new block replaces an idle one of at least half its size, whose requests it can mostly serve. Each new block
+//!    thus adds to the pool's size, so a steady run cannot go on replacing blocks.
+//! 3. A block that lies idle through [`IDLE_TICKS`] returns of others goes back to the system.
 
 use std::alloc::{Layout, alloc_zeroed, dealloc};
+use std::ops::Range;
 use std::ptr::NonNull;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 
 use crate::buffer::Buffer;
+#[cfg(target_os = "linux")]
+use crate::huge_pages;
 use crate::{DType, Tensor, TensorError};
 
 /// A cache line, and the widest vector.
 const ALIGN: usize = 64;
 /// Up to this alignment the system allocator hands out zeroed pages without touching them.
 const SYSTEM_ALIGN: usize = 16;
+/// Smaller blocks serve their own class alone: they cost little, and the smallest stay in a frame by their capacity.
+const SMALL: usize = 4096;
+/// Far more blocks than one run of a large net uses.
+const IDLE_TICKS: u64 = 1 << 15;
 
 /// Initialised bytes that start on a cache line.
 pub(crate) struct Block {
@@ -31,9 +46,19 @@ impl Block {
     }
 
     pub(crate) fn zeroed(capacity: usize) -> Result<Block, TensorError> {
+        Block::zeroed_for(capacity, capacity)
+    }
+
+    /// A block of which the first `used` bytes are sure to be needed.
+    fn zeroed_for(used: usize, capacity: usize) -> Result<Block, TensorError> {
+        #[cfg(target_os = "linux")]
+        if capacity >= huge_pages::PAGE {
+            let base = huge_pages::map(capacity, used).ok_or_else(|| TensorError::out_of_memory(used))?;
+            return Ok(Block { base, capacity });
+        }
         // SAFETY: the layout is never empty, because it includes the alignment slack.
         let base = Block::layout(capacity).and_then(|layout| NonNull::new(unsafe { alloc_zeroed(layout) }));
-        let base = base.ok_or_else(|| TensorError::out_of_memory(capacity))?;
+        let base = base.ok_or_else(|| TensorError::out_of_memory(used))?;
         Ok(Block { base, capacity })
     }
 
@@ -49,6 +74,11 @@ impl Block {
 
 impl Drop for Block {
     fn drop(&mut self) {
+        #[cfg(target_os = "linux")]
+        if self.capacity >= huge_pages::PAGE {
+            // SAFETY: a block of this size was mapped, and its start is its base.
+            return unsafe { huge_pages::unmap(self.base, self.capacity) };
+        }
         let layout = Block::layout(self.capacity).expect("the block was allocated with this layout");
         // SAFETY: `base` came from `alloc_zeroed` with this layout.
         unsafe { dealloc(self.base.as_ptr(), layout) }
@@ -63,12 +93,44 @@ fn size_class(bytes: usize) -> (usize, usize) {
     (shift as usize * 4 + quarters, quarters << shift)
 }
 
+/// How many classes away a block may be from a request that it serves, or from a block that it replaces.
+fn reach(capacity: usize) -> usize {
+    if capacity < SMALL { 0 } else { 4 }
+}
+
+struct Idle {
+    block: Block,
+    /// The tick at which it came back.
+    since: u64,
+}
+
 #[derive(Default)]
 struct Shelves {
-    by_class: Vec<Vec<Block>>,
+    /// Each shelf is in the order of return.
+    by_class: Vec<Vec<Idle>>,
     kept_bytes: usize,
     limit_bytes: usize,
     fresh_blocks: u64,
+    /// Counts the blocks that have come back.
+    tick: u64,
+}
+
+impl Shelves {
+    /// Removes the block that came back last to any of these classes.
+    fn take_latest(&mut self, classes: Range<usize>) -> Option<Block> {
+        let shelves = self.by_class.iter_mut().take(classes.end).skip(classes.start);
+        let idle = shelves.max_by_key(|shelf| shelf.last().map(|idle| idle.since))?.pop()?;
+        self.kept_bytes -= idle.block.capacity;
+        Some(idle.block)
+    }
+
+    /// Removes the blocks that came back before this tick.
+    fn take_older(&mut self, tick: u64) -> Vec<Idle> {
+        let older = |shelf| Vec::extract_if(shelf, .., move |idle: &mut Idle| idle.since < tick);
+        let taken: Vec<_> = self.by_class.iter_mut().flat_map(older).collect();
+        self.kept_bytes -= taken.iter().map(|idle| idle.block.capacity).sum::<usize>();
+        taken
+    }
 }
 
 /// Keeps freed host buffers, up to a limit, so that a steady run asks the system for no memory.
@@ -95,43 +157,53 @@ impl BufferPool {
         self.0.lock().fresh_blocks
     }
 
+    /// The unused memory that the pool holds.
+    pub fn kept_bytes(&self) -> usize {
+        self.0.lock().kept_bytes
+    }
+
     /// Gives all unused memory back to the system.
     pub fn trim(&self) {
-        let mut shelves = self.0.lock();
-        shelves.kept_bytes = 0;
-        let blocks = std::mem::take(&mut shelves.by_class);
-        drop(shelves);
-        drop(blocks);
+        let _blocks = self.0.lock().take_older(u64::MAX);
     }
 
     fn take(&self, bytes: usize) -> Result<Block, TensorError> {
         let (class, capacity) = size_class(bytes);
         let mut shelves = self.0.lock();
-        // The block freed last is the likeliest to be in cache.
-        if let Some(block) = shelves.by_class.get_mut(class).and_then(Vec::pop) {
-            shelves.kept_bytes -= capacity;
+        if let Some(block) = shelves.take_latest(class..class + reach(capacity) + 1) {
             return Ok(block);
         }
         shelves.fresh_blocks += 1;
+        let replaced = shelves.take_latest(class - reach(capacity)..class);
+        // The system is slow to take memory back, so that happens outside the lock.
         drop(shelves);
-        Block::zeroed(capacity).map_err(|_| TensorError::out_of_memory(bytes))
+        drop(replaced);
+        Block::zeroed_for(bytes, capacity)
     }
 
     pub(crate) fn give_back(&self, block: Block) {
         let (class, capacity) = size_class(block.capacity);
         let mut shelves = self.0.lock();
+        shelves.tick += 1;
+        let since = shelves.tick;
+        let stale = since.is_multiple_of(IDLE_TICKS).then(|| shelves.take_older(since - IDLE_TICKS));
         if shelves.kept_bytes + capacity <= shelves.limit_bytes {
             if shelves.by_class.len() <= class {
                 shelves.by_class.resize_with(class + 1, Vec::new);
             }
-            shelves.by_class[class].push(block);
+            shelves.by_class[class].push(Idle { block, since });
             shelves.kept_bytes += capacity;
         }
+        drop(shelves);
+        drop(stale);
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use rand::{RngExt, SeedableRng};
+    use rand_pcg::Pcg64Mcg;
+
     use super::*;
 
     #[test]
@@ -155,5 +227,63 @@ mod tests {
             pool.tensor(DType::F32, &[2000]).unwrap();
         }
         assert_eq!(pool.fresh_blocks(), 4);
+    }
+
+    fn bytes(pool: &BufferPool, len: usize) -> Tensor {
+        pool.tensor(DType::U8, &[len]).unwrap()
+    }
+
+    #[test]
+    fn the_block_freed_last_is_taken_unless_it_is_far_too_large() {
+        let pool = BufferPool::new(usize::MAX);
+        let tensors = [8 << 10, 14 << 10, 64 << 10].map(|len| bytes(&pool, len));
+        let addresses = tensors.each_ref().map(Tensor::as_ptr);
+        drop(tensors);
+        let tensors = [(); 3].map(|()| bytes(&pool, 8 << 10));
+        assert_eq!([tensors[0].as_ptr(), tensors[1].as_ptr()], [addresses[1], addresses[0]]);
+        assert_eq!((pool.fresh_blocks(), pool.kept_bytes()), (4, 64 << 10));
+    }
+
+    #[test]
+    fn any_steady_run_stops_asking_the_system() {
+        for seed in 0..40 {
+            let pool = BufferPool::new(usize::MAX);
+            let run = || {
+                let (mut dice, mut live) = (Pcg64Mcg::seed_from_u64(seed), [const { None }; 6]);
+                for _ in 0..100 {
+                    let len = dice.random_range(1000..2000) << dice.random_range(0..6);
+                    live[dice.random_range(0..6)] = Some(bytes(&pool, len));
+                }
+                pool.fresh_blocks()
+            };
+            let counts: Vec<_> = (0..16).map(|_| run()).collect();
+            assert_eq!(counts[8], counts[15], "seed {seed}: {counts:?}");
+        }
+    }
+
+    #[test]
+    fn sentences_of_every_length_keep_little_more_than_the_longest_needs() {
+        const LONGEST: usize = 256;
+        // What is alive at once in a transformer's layer: some activations, wider ones, and scores.
+        let sizes = |tokens: usize| [384, 384, 384, 384, 1536, 12 * tokens].map(|width| tokens * width);
+        let orders: [fn(usize) -> usize; 3] = [|turn| turn, |turn| LONGEST - 1 - turn, |turn| turn * 101 % LONGEST];
+        for order in orders {
+            let pool = BufferPool::new(usize::MAX);
+            let sweep = || {
+                (0..LONGEST).for_each(|turn| drop(sizes(1 + order(turn)).map(|len| bytes(&pool, len))));
+                pool.fresh_blocks()
+            };
+            let counts = [(); 6].map(|()| sweep());
+            assert_eq!(counts[4], counts[5], "{counts:?}");
+            assert!(pool.kept_bytes() <= 2 * sizes(LONGEST).iter().sum::<usize>(), "{}", pool.kept_bytes());
+        }
+    }
+
+    #[test]
+    fn blocks_that_lie_idle_go_back_to_the_system() {
+        let pool = BufferPool::new(usize::MAX);
+        bytes(&pool, 1 << 20);
+        (0..2 * IDLE_TICKS).for_each(|_| drop(bytes(&pool, 64)));
+        assert_eq!((pool.fresh_blocks(), pool.kept_bytes()), (2, 64));
     }
 }
