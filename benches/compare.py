@@ -12,16 +12,11 @@ from collections.abc import Iterator
 from fnmatch import fnmatch
 from pathlib import Path
 
-from racing import Contestant, figure, print_table, race, speedup
+from racing import THREADS, Contestant, add_options, bench, figure, print_table, race, speedup
 
-THREADS = 2
 MIB = 1 << 20
 # Caffe2 writes each float32 of an init net as a tag and four bytes.
 WEIGHT_BYTES_PER_FILE_BYTE = 4 / 5
-
-
-def bench(args: argparse.Namespace, *flags: object) -> Contestant:
-    return Contestant([args.bin, "bench", *flags, "--workers", THREADS, "--seconds", args.seconds, "--json"])
 
 
 def classifiers(args: argparse.Namespace) -> Iterator[list[str]]:
@@ -53,10 +48,7 @@ def main() -> None:
     parser.add_argument("peers", type=Path, help="the folder with caffe2_bench.py")
     parser.add_argument("--zoo", type=Path, required=True, help="the folder of classifiers that zoo_weights.py wrote")
     parser.add_argument("--caffe2-python", type=Path, required=True, help="a Python with Caffe2")
-    parser.add_argument("--bin", type=Path, default=Path(__file__).resolve().parents[1] / "target/release/ringmail")
-    parser.add_argument("--only", default="*", help="a pattern for the names of nets")
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--seconds", type=float, default=1, help="how long each turn is timed")
+    add_options(parser, "nets")
     args = parser.parse_args()
     for path in (args.peers, args.zoo, args.bin):
         if not path.exists():

@@ -1,11 +1,15 @@
 """What the comparisons share: contestants that take turns, and Markdown tables of their times."""
 
+import argparse
 import json
 import statistics
 import subprocess
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
+
+THREADS = 2
 
 
 @dataclass
@@ -34,6 +38,18 @@ class Contestant:
     def median(self, key: str = "median_us", scale: float = 1) -> float | None:
         values = [report[key] for report in self.reports if report.get(key) is not None]
         return statistics.median(values) * scale if values and not self.failed else None
+
+
+def add_options(parser: argparse.ArgumentParser, subjects: str) -> None:
+    parser.add_argument("--bin", type=Path, default=Path(__file__).resolve().parents[1] / "target/release/ringmail")
+    parser.add_argument("--only", default="*", help=f"a pattern for the names of {subjects}")
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--seconds", type=float, default=1, help="how long each turn is timed")
+
+
+def bench(args: argparse.Namespace, *flags: object, workers: int = THREADS) -> Contestant:
+    """`ringmail bench`, under the options of `add_options`."""
+    return Contestant([args.bin, "bench", *flags, "--workers", workers, "--seconds", args.seconds, "--json"])
 
 
 def race(name: str, contestants: list[Contestant], rounds: int) -> None:
