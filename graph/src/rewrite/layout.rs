@@ -13,9 +13,10 @@ pub(super) fn keep_channels_last(ir: &mut Ir) {
     let mut twins: Vec<Option<VersionId>> = vec![None; ir.versions.len()];
     let mut originals: Vec<Option<VersionId>> = vec![None; ir.nodes.len()];
     let mut nodes = std::mem::take(&mut ir.nodes);
+    let mut has_started = false;
     for (node, original) in nodes.iter_mut().zip(&mut originals) {
-        // Only fused nodes, which have no schema, can start the layout.
-        if node.schema.is_some() && node.inputs.iter().all(|&input| twins[input as usize].is_none()) {
+        // Only a fused node, which has no schema, can be the first to start the layout.
+        if node.schema.is_some() && !has_started {
             continue;
         }
         let (Some(aware), Some(&output)) = (cpu_op(node).and_then(LayoutAware::of), node.outputs.first()) else {
@@ -28,6 +29,7 @@ pub(super) fn keep_channels_last(ir: &mut Ir) {
             }
         }
         if may_be_last {
+            has_started = true;
             if let Some(replacement) = aware.replacement {
                 node.action = Action::Op(replacement);
             }

@@ -9,6 +9,7 @@ pub(crate) mod join;
 pub(crate) mod pairwise;
 pub(crate) mod remap;
 pub(crate) mod resample;
+pub(crate) mod stored;
 pub(crate) mod strided;
 pub(crate) mod unary;
 pub(crate) mod walk;

@@ -1,9 +1,10 @@
 //! Making a tensor whose positions along each axis come from positions of another: padding, cropping and resizing.
 
-use ringmail_devices::{DType, Tensor};
+use ringmail_devices::{DType, Shape, Tensor, TensorInternals};
 use smallvec::SmallVec;
 
 use super::cells::{Cell, by_cell};
+use super::stored::{as_stored, from_stored, in_stored_order};
 use super::{PIECE_LEN, rearrange};
 use crate::builtin::general::checks::product;
 use crate::{OpContext, OpResult};
@@ -15,7 +16,8 @@ const MOST_STRETCHES: usize = 32;
 
 /// Sets output 0 to elements of input 0. `origin(axis, position)` gives each position its source along that axis.
 ///
-/// `filler` is one element of the input's type. If no position moves, the output shares the input's memory.
+/// `filler` is one element of the input's type. If no position moves, the output shares the input's memory. The
+/// layout is kept.
 pub(crate) fn remap(
     cx: &mut OpContext<'_>,
     shape: &[usize],
@@ -25,15 +27,18 @@ pub(crate) fn remap(
     if shape.contains(&0) {
         return rearrange(cx, 0, shape, |_, _, _| Ok(()));
     }
-    let source = cx.input(0)?;
-    let mut output = cx.alloc_output(0, source.dtype(), shape)?;
+    let (source, layout) = (&as_stored(cx.input(0)?)?, cx.input(0)?.layout());
+    let mut axes: Shape = (0..shape.len()).collect();
+    in_stored_order(layout, &mut axes);
+    let shape: Shape = axes.iter().map(|&axis| shape[axis]).collect();
+    let mut output = cx.alloc_output(0, source.dtype(), &shape)?;
     let mut table = cx.alloc(DType::U64, &[shape.iter().sum()])?;
     let (mut rest, mut origins) = (table.as_mut_slice::<u64>()?, SmallVec::<[&[u64]; 4]>::new());
     let mut last_moved = None;
     for (axis, (&len, &old)) in shape.iter().zip(source.shape()).enumerate() {
         let own;
         (own, rest) = rest.split_at_mut(len);
-        own.iter_mut().enumerate().for_each(|(position, from)| *from = origin(axis, position) as u64);
+        own.iter_mut().enumerate().for_each(|(position, from)| *from = origin(axes[axis], position) as u64);
         if !own.iter().copied().eq(0..old as u64) {
             last_moved = Some(axis);
         }
@@ -43,7 +48,7 @@ pub(crate) fn remap(
         Some(axis) => by_cell!(source.dtype(), remap_cells(cx, source, filler, &origins[..=axis], &mut output))?,
         None => output = source.clone(),
     }
-    cx.set_output(0, output);
+    cx.set_output(0, from_stored(output, layout)?);
     Ok(())
 }
 

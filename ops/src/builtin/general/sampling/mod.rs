@@ -4,7 +4,7 @@ mod affine_grid;
 mod blend;
 mod fold_blocks;
 mod grid_sample;
-mod resize;
+pub(super) mod resize;
 
 use crate::Registry;
 

@@ -1,12 +1,13 @@
 //! `Resize`. Coordinates are computed in float32, so that ties fall where other runtimes put them.
 
-use ringmail_devices::{DType, Shape, Tensor};
+use ringmail_devices::{DType, Shape, Tensor, TensorInternals};
 use smallvec::SmallVec;
 
 use super::blend::{Blend, Filter};
 use crate::builtin::general::checks::{bad_shape, choice_arg, product, sized};
 use crate::builtin::general::kernels::cast::converted;
 use crate::builtin::general::kernels::remap::{OUTSIDE, remap};
+use crate::builtin::general::kernels::stored::{as_stored, from_stored, in_stored_order};
 use crate::builtin::general::kernels::{for_each_row, rearrange};
 use crate::builtin::general::lists::axes_or_all;
 use crate::{ArgKind, Inputs, Op, OpContext, OpError, OpResult, OpSpec, Registry, Schema, ShapeContext};
@@ -108,7 +109,8 @@ impl Axis {
     }
 }
 
-struct Resize {
+/// It keeps the layout.
+pub(crate) struct Resize {
     /// `None` takes the nearest pixel.
     filter: Option<Filter>,
     mapping: Mapping,
@@ -192,7 +194,7 @@ impl Resize {
     fn interpolate(&self, cx: &OpContext<'_>, axes: &[Axis], filter: Filter) -> OpResult<Tensor> {
         use DType::{BF16, F16, F32, I8, I32, U8};
         let source = cx.input_among(0, &[F32, F16, BF16, U8, I8, I32])?;
-        let mut image = converted(source, F32)?;
+        let mut image = converted(&as_stored(source)?, F32)?;
         // Inner axes cost the most for each element, so they are done while the image is at its smallest.
         let changed = || axes.iter().enumerate().filter(|(_, axis)| axis.is_changed());
         let shrinking = changed().filter(|(_, axis)| axis.to < axis.from);
@@ -228,12 +230,13 @@ impl Resize {
 
 impl Op for Resize {
     fn run(&self, cx: &mut OpContext<'_>) -> OpResult {
-        let (axes, shape) = self.plan(cx)?;
+        let ((mut axes, shape), layout) = (self.plan(cx)?, cx.input(0)?.layout());
         if shape.contains(&0) {
             return rearrange(cx, 0, &shape, |_, _, _| Ok(()));
         }
         if let Some(filter) = self.filter {
-            let output = self.interpolate(cx, &axes, filter)?;
+            in_stored_order(layout, &mut axes);
+            let output = from_stored(self.interpolate(cx, &axes, filter)?, layout)?;
             cx.set_output(0, output);
             return Ok(());
         }

@@ -2,7 +2,7 @@
 
 pub(super) mod concat;
 mod images;
-mod pad;
+pub(super) mod pad;
 pub(super) mod selections;
 pub(super) mod sizes;
 pub(super) mod slices;

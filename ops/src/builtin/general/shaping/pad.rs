@@ -68,7 +68,8 @@ impl Margins {
     }
 }
 
-struct Pad {
+/// It keeps the layout.
+pub(crate) struct Pad {
     mode: PadMode,
     /// What goes before each axis, and then what goes after each. `None` if input 1 holds it.
     pads: Option<Vec<i64>>,

@@ -48,7 +48,7 @@ pub enum Transpose {
 
 impl Transpose {
     /// The source of each of the output's axes, and the output's shape.
-    fn plan(&self, old: &[usize]) -> OpResult<(Shape, Shape)> {
+    pub(crate) fn plan(&self, old: &[usize]) -> OpResult<(Shape, Shape)> {
         let mut axes: Shape = (0..old.len()).collect();
         match self {
             Transpose::Reverse => axes.reverse(),

@@ -1,5 +1,6 @@
 //! Which ops take channels-last tensors, wrappers that let general ops do so, and the way back to the standard layout.
 
+use std::any::Any;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -12,8 +13,10 @@ use super::conv::FusedConv;
 use super::downcast;
 use super::sequence::value_or_unset;
 use crate::builtin::general::checks::product;
+use crate::builtin::general::kernels::stored::{as_stored, from_stored, in_stored_order};
 use crate::builtin::general::{
-    Arithmetic, Binary, BroadcastMode, ClampBetween, Concat, Dropout, Reduce, Scale, Sum, Unary,
+    Arithmetic, Binary, BroadcastMode, ClampBetween, Concat, Dropout, Pad, Reduce, Resize, Scale, ShapeOf, Size, Sum,
+    Transpose, Unary,
 };
 use crate::builtin::nn::activation::PRelu;
 use crate::builtin::nn::conv::Conv;
@@ -55,7 +58,8 @@ impl LayoutAware {
             .or_else(|| downcast::<BatchNorm>(op).map(|op| op.order))
             .or_else(|| downcast::<InstanceNorm>(op).map(|op| op.order))
             .or_else(|| downcast::<Lrn>(op).map(|op| op.order))
-            .or_else(|| downcast::<Conv>(op).map(|op| op.order));
+            .or_else(|| downcast::<Conv>(op).map(|op| op.order))
+            .or_else(|| takes_any_layout(op).then_some(Order::Nchw));
         if let Some(order) = order {
             return (order == Order::Nchw).then_some(LayoutAware {
                 starts: false,
@@ -74,12 +78,43 @@ impl LayoutAware {
             || downcast::<Dropout>(op).is_some_and(|op| op.is_test)
         {
             Shortcut::Permute { broadcasts: false }
+        } else if let Some(transpose) = downcast::<Transpose>(op) {
+            Shortcut::Relabel(transpose.clone())
         } else {
             return None;
         };
+        let starts = matches!(&shortcut, Shortcut::Relabel(transpose) if brings_channels_to_front(transpose));
         let replacement = Arc::new(AnyLayout { op: shared.clone(), shortcut });
-        Some(LayoutAware { starts: false, also_reads: 1..usize::MAX, replacement: Some(replacement) })
+        Some(LayoutAware { starts, also_reads: 1..usize::MAX, replacement: Some(replacement) })
     }
+}
+
+fn takes_any_layout(op: &dyn Op) -> bool {
+    let op = op as &dyn Any;
+    op.is::<Pad>() || op.is::<Resize>() || op.is::<ShapeOf>() || op.is::<Size>()
+}
+
+fn brings_channels_to_front(transpose: &Transpose) -> bool {
+    match transpose {
+        Transpose::Axes(axes) => axes.len() > 2 && keeps_memory(axes, Layout::Standard, Layout::ChannelsLast),
+        other => matches!(other, Transpose::ChannelsToFront),
+    }
+}
+
+/// Whether putting three or more axes in this order moves no element, if the layout changes too.
+fn keeps_memory(axes: &[usize], from: Layout, to: Layout) -> bool {
+    let (mut before, mut after): (Shape, Shape) = ((0..axes.len()).collect(), axes.into());
+    in_stored_order(from, &mut before);
+    in_stored_order(to, &mut after);
+    before == after
+}
+
+/// Input 0 transposed, if a change of layout does that.
+fn relabelled(inputs: &Inputs<'_>, transpose: &Transpose) -> Option<Tensor> {
+    let input = inputs.input_of(0, DType::F32).ok().filter(|input| input.shape().len() > 2)?;
+    let (axes, _) = transpose.plan(input.shape()).ok()?;
+    let to = if input.layout() == Layout::Standard { Layout::ChannelsLast } else { Layout::Standard };
+    keeps_memory(&axes, input.layout(), to).then(|| from_stored(as_stored(input).ok()?, to).ok())?
 }
 
 /// Gives its input in the standard layout. Anything that already has it is passed on.
@@ -114,6 +149,8 @@ enum Shortcut {
         broadcasts: bool,
     },
     JoinChannels,
+    /// The op may move the channels to where they already lie.
+    Relabel(Transpose),
 }
 
 /// Runs a general op on inputs of any layout. Where the shortcut fails, the op gets them in the standard one.
@@ -137,10 +174,7 @@ impl AnyLayout {
         };
         let views = (0..cx.input_count()).map(view).collect::<Option<SmallVec<[Value; 2]>>>()?;
         let outputs = exec::call(&*self.op, 0, &views, 1, cx.host()).ok()?;
-        let output = outputs[0].as_tensor()?;
-        let mut shape = Shape::from_slice(output.shape());
-        shape[1..].rotate_right(1);
-        Some(output.reshape(shape).ok()?.with_layout(Layout::ChannelsLast))
+        from_stored(outputs[0].as_tensor()?.clone(), Layout::ChannelsLast).ok()
     }
 }
 
@@ -174,6 +208,12 @@ fn join(cx: &mut OpContext<'_>, shape: Shape) -> OpResult {
 
 impl Op for AnyLayout {
     fn run(&self, cx: &mut OpContext<'_>) -> OpResult {
+        if let Shortcut::Relabel(transpose) = &self.shortcut
+            && let Some(view) = relabelled(cx, transpose)
+        {
+            cx.set_output(0, view);
+            return Ok(());
+        }
         let found = (0..cx.input_count()).find_map(|index| channels_last(cx.value(index).ok()?));
         let Some(rank) = found.map(|tensor| tensor.shape().len()) else { return self.op.run(cx) };
         match self.shortcut {
@@ -182,6 +222,7 @@ impl Op for AnyLayout {
                     return join(cx, shape);
                 }
             }
+            Shortcut::Relabel(_) => {}
             Shortcut::Permute { broadcasts } => {
                 if let Some(output) = self.run_permuted(cx, rank, broadcasts) {
                     cx.set_output(0, output);
