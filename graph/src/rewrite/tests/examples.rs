@@ -153,3 +153,20 @@ fn a_weight_of_the_wrong_kind_fails_its_reader_and_not_the_packing() {
         assert_eq!(outcome, Err((1, format!("input 3 {complaint}"))));
     }
 }
+
+#[test]
+fn padding_resizing_and_the_transposes_around_a_layer_convert_nothing() {
+    let mut net = Builder::default();
+    let x = net.input(&[1, 3, 4, 5]);
+    let x = net.conv(x, [3, 4], 3);
+    let x = net.op("Pad", &[x], &[("pads", [0i64, 0, 1, 1, 0, 0, 1, 1].into()), ("mode", "reflect".into())]);
+    let x = net.op("Resize", &[x], &[("scales", [1f32, 1.0, 2.0, 2.0].into()), ("mode", "linear".into())]);
+    let x = net.op("Transpose", &[x], &[("axes", [0i64, 2, 3, 1].into())]);
+    let x = net.op("Transpose", &[x], &[("axes", [0i64, 3, 1, 2].into())]);
+    let x = net.conv(x, [4, 2], 1);
+    net.keep(x);
+    let (nodes, outcome) = net.check(1e-5);
+    assert_eq!(outcome, Ok(()));
+    // Two nodes pack weights, and one converts the result.
+    assert_eq!(nodes.iter().filter(|members| members.is_empty()).count(), 3);
+}

@@ -23,7 +23,7 @@ fn add_layer(
     let pair = if dice.below(2) == 0 { [x, other] } else { [other, x] };
     let window = [("kernel", 3.into()), ("pad", 1.into())];
     // The kinds that fuse into a convolution come up more often.
-    let kind = if dice.below(3) == 0 { 6 + dice.below(8) } else { dice.below(24) };
+    let kind = if dice.below(3) == 0 { 6 + dice.below(8) } else { dice.below(28) };
     let y = match kind {
         0..=4 => {
             let outputs = [1, 5, 16, channels][dice.below(4)];
@@ -71,6 +71,26 @@ fn add_layer(
             let means = net.op("ReduceMean", &[x], &[("axes", Arg::Ints(axes))]);
             let gate = net.op("HardSwish", &[means], &[]);
             net.op("Mul", &[gate, x], &[])
+        }
+        24 => {
+            // One side grows by what the other loses, along any axis.
+            let (axis, mut pads) = (dice.below(4), vec![0i64; 8]);
+            (pads[axis], pads[axis + 4]) = (1, -1);
+            let mode = if channels == 1 { "constant" } else { ["constant", "edge"][dice.below(2)] };
+            net.op("Pad", &[x], &[("pads", pads.into()), ("mode", mode.into())])
+        }
+        25 => [[1f32, 1.0, 2.0, 4.0], [1.0, 1.0, 0.5, 0.25]].into_iter().fold(x, |x, scales| {
+            net.op("Resize", &[x], &[("scales", scales.into()), ("mode", ["nearest", "linear"][dice.below(2)].into())])
+        }),
+        26 => {
+            let [there, back] = [[[0i64, 2, 3, 1], [0, 3, 1, 2]], [[0, 3, 1, 2], [0, 2, 3, 1]]][dice.below(2)];
+            let turned = net.op("Transpose", &[x], &[("axes", there.into())]);
+            let changed = net.op(["Tanh", "Watch"][dice.below(2)], &[turned], &[]);
+            net.op("Transpose", &[changed], &[("axes", back.into())])
+        }
+        27 => {
+            let [scale, bias] = [(); 2].map(|()| net.weight(&[channels]));
+            net.op("GroupNormalization", &[x, scale, bias], &[("num_groups", 1.into()), ("epsilon", 0.5.into())])
         }
         _ => net.op("Clip", &[x], &[("min", (-0.5).into()), ("max", 0.75.into())]),
     };

@@ -24,8 +24,8 @@ use crate::simd::Level;
 
 /// The input channels that are transformed and multiplied together.
 const CHUNK: usize = 64;
-/// The most floats that a group's weights may grow to by being transformed ahead of time.
-const MOST_TRANSFORMED: usize = 1 << 20;
+/// The most floats that a group's weights may grow to by being transformed ahead of time. Tests pass it sooner.
+const MOST_TRANSFORMED: usize = if cfg!(test) { 1 << 17 } else { 1 << 20 };
 /// The most tiles times panels in a piece, whose sums should stay in cache.
 const MOST_SUMS: usize = 800;
 

@@ -21,8 +21,12 @@ pub(crate) fn rows(table: &str) -> impl Iterator<Item = (&str, Case, &str)> {
     })
 }
 
-pub(crate) const VALUES: &str =
-    concat!(include_str!("values.txt"), include_str!("math_values.txt"), include_str!("shaping_values.txt"));
+pub(crate) const VALUES: &str = concat!(
+    include_str!("values.txt"),
+    include_str!("math_values.txt"),
+    include_str!("layer_values.txt"),
+    include_str!("shaping_values.txt")
+);
 pub(crate) const ERRORS: &str =
     concat!(include_str!("errors.txt"), include_str!("math_errors.txt"), include_str!("shaping_errors.txt"));
 

@@ -101,16 +101,24 @@ fn convolution_matches_plain_loops() {
 
 #[test]
 fn packed_convolution_with_a_residual_and_relu_matches_plain_loops() {
-    // Winograd with each tiling, groups, ragged channels and many blocks of tiles; then direct and depthwise.
+    // Winograd with each tiling, groups, ragged channels, many blocks of tiles, and weights that are transformed late;
+    // then direct, groups that are joined, and depthwise by pixels and by patches.
     let cases = [
         (3, 1, 1, [7, 9], [1, 1, 19, 21]),
         (3, 1, 0, [6, 5], [2, 2, 16, 17]),
-        (3, 1, 1, [1, 2], [1, 1, 258, 256]),
+        (3, 1, 1, [1, 2], [1, 1, 130, 40]),
+        (3, 1, 1, [3, 4], [1, 1, 131, 35]),
+        (3, 2, 1, [2, 3], [1, 1, 98, 64]),
+        (5, 1, 2, [2, 3], [1, 1, 70, 65]),
         (3, 2, 1, [5, 8], [1, 1, 65, 64]),
         (5, 1, 2, [3, 5], [1, 1, 17, 16]),
         (3, 1, 1, [1, 2], [67, 1, 16, 16]),
         (1, 1, 0, [5, 6], [1, 1, 7, 83]),
         (3, 1, 1, [4, 3], [2, 67, 1, 1]),
+        (3, 1, 1, [4, 3], [1, 8, 4, 4]),
+        (3, 2, 1, [4, 3], [2, 6, 1, 2]),
+        (5, 1, 2, [11, 9], [2, 21, 1, 1]),
+        (3, 1, 0, [3, 120], [1, 17, 1, 1]),
     ];
     for (kernel, stride, pad, size, counts) in cases {
         let mut dice = Dice::new(0);
@@ -134,6 +142,52 @@ fn packed_convolution_with_a_residual_and_relu_matches_plain_loops() {
         check_everywhere(&format!("{args:?} {counts:?}"), &[in_order(true, &expected)], |host| {
             exec::call(&ToStandard, 0, &exec::call(&*fused.op, 0, &inputs, 1, host)?, 1, host)
         });
+    }
+}
+
+#[test]
+fn long_depthwise_kernels_match_plain_loops() {
+    for seed in 0..12 {
+        let mut dice = Dice::new(seed);
+        let axis = |dice: &mut Dice, kernel: usize| {
+            let [before, after] = [(); 2].map(|()| dice.between(0, 2 * kernel + 1));
+            Axis { kernel, stride: 1, dilation: dice.between(1, 2), before, after }
+        };
+        let axes: Vec<_> = dice.pick(&[&[11][..], &[2, 5]]).iter().map(|&kernel| axis(&mut dice, kernel)).collect();
+        let size = axes.iter().map(|axis| axis.reach() + dice.between(0, 2)).collect();
+        let (case, channels) = (Case { axes, size }, dice.pick(&[1, 9, 16]));
+        let (tensors, y) = case.convolution(&mut dice, [1, channels, 1, 1]);
+        check("Conv", &[case.args(false), vec![("group", Arg::Int(channels as i64))]].concat(), &tensors, &[y]);
+    }
+}
+
+#[test]
+fn integer_convolution_is_exact_beyond_what_a_float_holds() {
+    let as_bytes = |tensor: &Tensor| {
+        let bytes = tensor.as_slice::<f32>().unwrap().iter().map(|value| (240.0 + 15.0 * value) as u8);
+        Tensor::new(tensor.shape(), bytes.collect()).unwrap()
+    };
+    // Many channels, and then more taps than one part of the sum may have.
+    for (kernel, groups, inputs) in [(3, 2, 200), (600, 1, 2)] {
+        let case = Case { axes: vec![Axis { kernel, before: 1, ..Axis::POINT }], size: vec![kernel + 1] };
+        let ([x, w, _], y) = case.convolution(&mut Dice::new(0), [1, groups, inputs, 2]);
+        let (x, w, zeros) = (as_bytes(&x), as_bytes(&w), (0..2 * groups as u8).collect::<Vec<_>>());
+        let (image, weights) = (x.as_slice::<u8>().unwrap(), w.as_slice::<u8>().unwrap());
+        let sum = |index: Vec<usize>| -> i32 {
+            let products = case.under(&index[2..]).into_iter().flat_map(|cell| (0..inputs).map(move |at| (cell, at)));
+            let product = |((tap, pixel), input): ((usize, usize), usize)| {
+                let value = image[(index[1] / 2 * inputs + input) * (kernel + 1) + pixel];
+                i32::from(value - 3) * i32::from(weights[(index[1] * inputs + input) * kernel + tap] - zeros[index[1]])
+            };
+            products.map(product).sum()
+        };
+        let expected = Tensor::new(y.shape(), indexes(y.shape()).map(sum).collect()).unwrap();
+        assert!(expected.as_slice::<i32>().unwrap().iter().all(|&sum| sum > 1 << 24));
+        let args = [("kernel_from_weights", 1.into()), ("pads", [1i64, 0].into()), ("group", Arg::Int(groups as i64))];
+        let inputs = values(&[x, w, Tensor::scalar(3u8), zeros.into()]);
+        let op = create("ConvInteger", &args, 4, 1).unwrap();
+        let got = exec::call(&*op, 0, &inputs, 1, &Threads(2, BufferPool::new(0))).unwrap();
+        assert_eq!(got[0].as_tensor(), Some(&expected));
     }
 }
 
@@ -174,7 +228,7 @@ fn transposed_convolution_spreads_what_convolution_gathers() {
 fn pooling_matches_plain_loops() {
     for seed in 0..60 {
         let mut dice = Dice::new(seed);
-        let (mut case, nhwc, is_global) = (Case::random(&mut dice, 1), dice.flip(), seed % 5 == 0);
+        let (mut case, nhwc, is_global) = (Case::random(&mut dice, 2), dice.flip(), seed % 5 == 0);
         if is_global {
             case.axes = case.size.iter().map(|&kernel| Axis { kernel, ..Axis::POINT }).collect();
         }
