@@ -62,6 +62,14 @@ impl Pool {
         Ok(Pool { window: Some(window), reduction, power: None, order })
     }
 
+    /// The type that input 0 must have. On the CPU, bytes have a maximum too.
+    fn element_type(&self, inputs: &Inputs<'_>) -> OpResult<DType> {
+        Ok(match (inputs.input(0)?.dtype(), self.reduction, self.order) {
+            (bytes @ (DType::U8 | DType::I8), Reduction::Max, Order::Nchw) => bytes,
+            _ => DType::F32,
+        })
+    }
+
     /// Input 0 must be of this type.
     pub fn geometry(&self, inputs: &Inputs<'_>, dtype: DType) -> OpResult<Geometry> {
         let (input, spans);
@@ -91,8 +99,7 @@ fn raise(team: Team<'_>, values: &mut [f32], power: f32) {
 
 impl Op for Pool {
     fn run(&self, cx: &mut OpContext<'_>) -> OpResult {
-        let is_bytes = matches!(cx.input(0)?.dtype(), DType::U8 | DType::I8);
-        if is_bytes && matches!(self.reduction, Reduction::Max) && self.order == Order::Nchw {
+        if self.element_type(cx)? != DType::F32 {
             return argmax_pool::run(self, false, cx);
         }
         let Geometry { input, spans, output } = self.geometry(cx, DType::F32)?;
@@ -114,7 +121,8 @@ impl Op for Pool {
     }
 
     fn infer(&self, cx: &mut ShapeContext<'_>) -> OpResult {
-        cx.set_output(0, DType::F32, self.geometry(cx, DType::F32)?.output.shape);
+        let dtype = self.element_type(cx)?;
+        cx.set_output(0, dtype, self.geometry(cx, dtype)?.output.shape);
         Ok(())
     }
 

@@ -77,9 +77,10 @@ fn has_wild_filter(case: &Case) -> bool {
     case.op_type == "Conv" && case.inputs[1].as_slice().is_ok_and(is_wild)
 }
 
-/// On a GPU the activations take only float32, and say so.
-fn is_rare_activation(case: &Case) -> bool {
-    case.create().is_ok_and(|(op, _)| Unary::of(&*op).is_some()) && case.inputs[0].dtype() != DType::F32
+/// On a GPU the activations and `MaxPool` take only float32, and say so.
+fn has_rare_type(case: &Case) -> bool {
+    case.create().is_ok_and(|(op, _)| Unary::of(&*op).is_some() || case.op_type == "MaxPool")
+        && case.inputs[0].dtype() != DType::F32
 }
 
 #[test]
@@ -89,9 +90,8 @@ fn damaged_cases_end_as_on_the_cpu() {
     }
     let mut rng = Pcg64Mcg::seed_from_u64(2);
     for sound in cases().filter(|case| case.inputs.iter().all(|input| input.len() < 200)) {
-        for case in (0..100)
-            .map(|_| damaged(&sound, &mut rng))
-            .filter(|case| !has_wild_filter(case) && !is_rare_activation(case))
+        for case in
+            (0..100).map(|_| damaged(&sound, &mut rng)).filter(|case| !has_wild_filter(case) && !has_rare_type(case))
         {
             let outcome = exec::contain_panic(|| Ok(suits_gpu(&case).then(|| compare(&case))));
             assert!(outcome.is_ok(), "{case:?}");
