@@ -60,7 +60,10 @@ impl Workspace {
                     .map_err(io::Error::other)
             };
             let written = encode().and_then(|bytes| file::replace(&path, |sink| sink.write_all(&bytes)));
-            written.map_err(|error| Error::new(ErrorKind::File, format!("cannot write {}: {error}", path.display())))
+            written
+                .map_err(|error| Error::new(ErrorKind::File, format!("cannot write {}: {error}", path.display())))?;
+            workspace.inner.note_checkpoint(&path);
+            Ok(())
         })
     }
 
@@ -73,7 +76,9 @@ impl Workspace {
             let tensors = std::fs::read(&path).and_then(|bytes| decode(&bytes));
             let tensors = tensors
                 .map_err(|error| Error::new(ErrorKind::File, format!("cannot read {}: {error}", path.display())))?;
-            tensors.into_iter().fold(workspace.swap(), |swap, (name, tensor)| swap.set(name, tensor)).wait()
+            tensors.into_iter().fold(workspace.swap(), |swap, (name, tensor)| swap.set(name, tensor)).wait()?;
+            workspace.inner.note_checkpoint(&path);
+            Ok(())
         })
     }
 }

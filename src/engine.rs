@@ -5,6 +5,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use ringmail_actors::remote::{Codecs, Endpoint};
 use ringmail_actors::{Config, Runtime};
 use ringmail_devices::sim::{Fault, GpuProfile};
 use ringmail_ops::{Registry, SchemaInternals};
@@ -27,6 +28,7 @@ pub struct Engine(pub(crate) Arc<Runtime>);
 pub struct EngineBuilder {
     pub(crate) settings: Settings,
     registry: Registry,
+    pub(crate) codecs: Codecs,
     faults: Vec<Fault>,
     op_costs: HashMap<String, Duration>,
     pub(crate) audit: bool,
@@ -146,7 +148,11 @@ impl EngineBuilder {
     pub fn build(self) -> Result<Engine> {
         let (settings, simulation) = (&self.settings, &self.settings.simulation);
         settings.check()?;
-        let is_simulated = |device: Device| device.gpu_index().is_some_and(|index| (index as usize) < simulation.gpus);
+        let is_simulated = |device: Device| {
+            let endpoint = |host: &str| settings.cluster.hosts.get(host).and_then(|endpoint| endpoint.parse().ok());
+            device.gpu_index().is_some_and(|index| (index as usize) < simulation.gpus)
+                && device.host().is_none_or(|host| endpoint(host) == Some(Endpoint::Simulated))
+        };
         if let Some(fault) = self.faults.iter().find(|fault| !is_simulated(fault.device())) {
             return Err(Error::new(
                 ErrorKind::Settings,
@@ -170,6 +176,8 @@ impl EngineBuilder {
             stall_timeout: Duration::from_millis(settings.stall_timeout_ms),
             sanity_check: settings.sanity_check,
             tracing: settings.tracing.clone(),
+            cluster: settings.cluster.clone(),
+            codecs: self.codecs,
             audit: self.audit,
             history: self.history,
         };
@@ -183,6 +191,7 @@ impl Engine {
         EngineBuilder {
             settings: Settings::default(),
             registry: Registry::builtin(),
+            codecs: Codecs::default(),
             faults: Vec::new(),
             op_costs: HashMap::new(),
             audit: false,
@@ -207,15 +216,13 @@ impl Engine {
 
     /// The devices, the CPU first. Unless GPUs are simulated, the first call starts the CUDA driver to find them.
     pub fn devices(&self) -> Vec<DeviceInfo> {
-        let workers = self.0.config().workers;
-        let description = format!("{workers} worker{}", if workers == 1 { "" } else { "s" });
         let (gpus, is_simulated) = (self.0.fleet().descriptions.iter().cloned(), !self.0.config().gpus.is_empty());
         let gpus = gpus.zip(0..).map(|(description, index)| DeviceInfo {
             device: Device::gpu(index),
             description,
             is_simulated,
         });
-        [DeviceInfo { device: Device::CPU, description, is_simulated: false }].into_iter().chain(gpus).collect()
+        [DeviceInfo::of_cpu(Device::CPU, self.0.config().workers)].into_iter().chain(gpus).collect()
     }
 
     /// Why the engine has no real GPU, in words for people. It is `None` if it has one.
@@ -285,12 +292,17 @@ impl fmt::Debug for Engine {
 /// One of an engine's devices.
 #[derive(Clone, Debug)]
 pub struct DeviceInfo {
-    device: Device,
-    description: String,
-    is_simulated: bool,
+    pub(crate) device: Device,
+    pub(crate) description: String,
+    pub(crate) is_simulated: bool,
 }
 
 impl DeviceInfo {
+    pub(crate) fn of_cpu(device: Device, workers: usize) -> DeviceInfo {
+        let description = format!("{workers} worker{}", if workers == 1 { "" } else { "s" });
+        DeviceInfo { device, description, is_simulated: false }
+    }
+
     /// Which device it is.
     pub fn device(&self) -> Device {
         self.device
@@ -301,7 +313,7 @@ impl DeviceInfo {
         &self.description
     }
 
-    /// Whether it is a simulated GPU.
+    /// Whether it is a simulated GPU, or on a simulated host.
     pub fn is_simulated(&self) -> bool {
         self.is_simulated
     }

@@ -23,6 +23,7 @@
 
 mod batch;
 mod checkpoint;
+mod cluster;
 mod engine;
 mod error;
 mod file;
@@ -40,6 +41,7 @@ pub mod trace;
 mod workspace;
 
 pub use batch::Batching;
+pub use cluster::Worker;
 pub use engine::{ArgInfo, DeviceInfo, Engine, EngineBuilder, OpTypeInfo};
 pub use error::{Error, Result};
 pub use graph::{Blob, BlobName, ClosureInputs, Graph, Included, OpBuilder};
@@ -48,6 +50,7 @@ pub use net::{Net, Run};
 pub use outputs::Outputs;
 pub use pending::Pending;
 pub use plan::{Chain, Plan, PlannedOp, Transfer};
+pub use ringmail_actors::remote::Usage;
 pub use ringmail_actors::{CancelToken, Observer, OpStart, OpStop, Priority, RunInfo, SanityCheck, Stats};
 pub use ringmail_devices::cuda::{DevicePtr, KernelArg, KernelCall};
 pub use ringmail_devices::{Corruption, DType, Device, Element, ErrorKind, Tensor, TensorError, Value, bf16, f16};
@@ -72,6 +75,7 @@ fn nearest_hint<'a>(name: &str, candidates: impl IntoIterator<Item = &'a str>) -
 /// Runs the examples in the manual.
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
+#[doc = include_str!("../docs/cluster.md")]
 #[doc = include_str!("../docs/embedding.md")]
 #[doc = include_str!("../docs/testing.md")]
 struct Manual;

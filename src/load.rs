@@ -1,8 +1,10 @@
 //! From a graph to a net that can run.
 
 use std::collections::HashSet;
+use std::ops::{Bound, RangeBounds};
 use std::sync::Arc;
 
+use ringmail_actors::remote::PlaceRule;
 use ringmail_actors::{LoadOptions, LoadedNet, OnOpStart, RunRequest};
 use ringmail_devices::Failure;
 use ringmail_graph::{Name, OpKind, Request};
@@ -10,7 +12,7 @@ use ringmail_graph::{Name, OpKind, Request};
 use crate::batch::Batcher;
 use crate::{
     Batching, BoxFuture, Device, Engine, Error, ErrorKind, Graph, Net, NetType, Observer, OpStart, Plan, Result,
-    Workspace,
+    Workspace, cluster,
 };
 
 /// The options for loading a graph. `.await` it or [`wait`](Self::wait) to get the [`Net`].
@@ -24,6 +26,8 @@ pub struct Load {
     workspace: Option<Workspace>,
     options: LoadOptions,
     batching: Option<Batching>,
+    rules: Vec<PlaceRule>,
+    replicas: Vec<String>,
 }
 
 fn owned(names: impl IntoIterator<Item = impl AsRef<str>>) -> impl Iterator<Item = String> {
@@ -71,6 +75,8 @@ impl Load {
             workspace: None,
             options: LoadOptions::default(),
             batching: None,
+            rules: Vec::new(),
+            replicas: Vec::new(),
         }
     }
 
@@ -144,6 +150,41 @@ impl Load {
         self
     }
 
+    /// Puts the ops with these indexes on `device`, which is how a net that names no hosts is split over them.
+    ///
+    /// An op that names a host stays there, and one that names a device keeps it, on the host of `device`. Where ranges
+    /// overlap the first wins, and all win over the rules in the settings.
+    pub fn place_ops(mut self, ops: impl RangeBounds<usize>, device: Device) -> Load {
+        let from = match ops.start_bound() {
+            Bound::Included(&first) => Some(first),
+            Bound::Excluded(before) => before.checked_add(1),
+            Bound::Unbounded => Some(0),
+        };
+        let to = match ops.end_bound() {
+            Bound::Included(&last) => Some(last),
+            Bound::Excluded(end) => end.checked_sub(1),
+            Bound::Unbounded => Some(usize::MAX),
+        };
+        if from.is_some() && to.is_some() {
+            self.rules.push(PlaceRule { device: device.to_string(), net: None, from, to, name: None, op_type: None });
+        }
+        self
+    }
+
+    /// Puts the whole net on each of these hosts, apart from its closures. The net must write no state.
+    ///
+    /// Each run goes to the host with the fewest in flight, and starts again on another if its host is lost. Loading
+    /// needs one of them to be up.
+    pub fn replicas(mut self, hosts: impl IntoIterator<Item = impl AsRef<str>>) -> Load {
+        self.replicas.extend(owned(hosts));
+        self
+    }
+
+    fn give_ops_hosts(&mut self) -> Result<()> {
+        self.options.replicas = cluster::put_on_replicas(&mut self.graph.net, &self.replicas)?;
+        cluster::apply_rules(&mut self.graph.net, self.rules.iter().chain(&self.engine.0.config().cluster.place))
+    }
+
     /// Drops the waits that exist only because a name is reused. More ops can then overlap, at some cost in memory.
     pub fn rename(mut self, is_on: bool) -> Load {
         self.request.rename = is_on;
@@ -156,7 +197,8 @@ impl Load {
         self
     }
 
-    /// Has each run copy the state it writes on a GPU to the host too, so that losing the GPU does not lose it.
+    /// Has each run and init net copy the state it writes on a GPU or a worker to this host too, so that losing the
+    /// device does not lose it.
     pub fn mirror_state(mut self, is_on: bool) -> Load {
         self.request.mirror_state = is_on;
         self
@@ -180,14 +222,16 @@ impl Load {
 
     /// Only plans the net. That runs nothing, and needs neither weights nor the net's devices.
     pub fn plan(mut self) -> Result<Plan> {
+        self.give_ops_hosts()?;
         self.request.for_show = true;
         self.request.workspace.extend(self.workspace.iter().flat_map(|workspace| workspace.inner.names()));
         self.request.workspace.extend(names_set_by(&take_setup(&mut self.graph)));
         Ok(Plan(Arc::new(make_plan(&self.engine, self.graph, self.request)?)))
     }
 
-    async fn load(self) -> Result<Net> {
-        let Load { engine, mut graph, request, workspace, mut options, batching } = self;
+    async fn load(mut self) -> Result<Net> {
+        self.give_ops_hosts()?;
+        let Load { engine, mut graph, request, workspace, mut options, batching, .. } = self;
         let workspace = workspace.unwrap_or_else(|| engine.new_workspace());
         if !workspace.inner.belongs_to(&engine.0) {
             return Err(Error::new(ErrorKind::BadInput, "the workspace belongs to another engine"));
@@ -205,7 +249,7 @@ impl Load {
                 .map_err(Error::from_failure)??;
         }
         for setup in setup {
-            set_up(&workspace, setup).await?;
+            set_up(&workspace, setup, request.mirror_state).await?;
         }
         warn_of_unknown_inputs(&graph, &request);
         options.max_parallel_ops = options.max_parallel_ops.or(graph.net.num_workers);
@@ -229,7 +273,7 @@ async fn load_into(
 }
 
 /// Puts first values in the workspace, or runs an init net over it.
-async fn set_up(workspace: &Workspace, mut setup: Graph) -> Result<()> {
+async fn set_up(workspace: &Workspace, mut setup: Graph, mirror_state: bool) -> Result<()> {
     if !setup.state.is_empty() {
         std::mem::take(&mut setup.state)
             .into_iter()
@@ -244,7 +288,7 @@ async fn set_up(workspace: &Workspace, mut setup: Graph) -> Result<()> {
                 format!("an init net takes no inputs, but `{input}` is declared as one"),
             ));
         }
-        let request = Request { is_init: true, inputs_are_complete: true, ..Request::default() };
+        let request = Request { is_init: true, inputs_are_complete: true, mirror_state, ..Request::default() };
         let options = LoadOptions { max_parallel_ops: setup.net.num_workers, is_init: true, ..LoadOptions::default() };
         let init = load_into(workspace, setup, request, options).await?;
         init.run(RunRequest::default()).await.map_err(in_source(source.as_ref()))?;

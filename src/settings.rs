@@ -4,6 +4,7 @@ use std::path::Path;
 use std::str::FromStr;
 
 use ringmail_actors::SanityCheck;
+use ringmail_actors::remote::ClusterSettings;
 use ringmail_actors::trace::TraceSettings;
 use ringmail_devices::cuda::CudaSettings;
 use ringmail_devices::sim::GpuProfile;
@@ -15,7 +16,7 @@ use crate::{Error, ErrorKind, Result};
 const MOST_WORKERS: usize = 4096;
 const MOST_GPUS: usize = 1024;
 
-/// An engine's settings, read from TOML. `configs/default.toml` lists every key.
+/// An engine's settings, read from TOML. `configs/default.toml` and `configs/cluster.toml` list every key.
 ///
 /// ```
 /// let settings: ringmail::Settings = "workers = 2\n[simulation]\ngpus = 4".parse()?;
@@ -35,6 +36,7 @@ pub struct Settings {
     pub(crate) stall_timeout_ms: u64,
     pub(crate) tracing: TraceSettings,
     pub(crate) cuda: CudaSettings,
+    pub(crate) cluster: ClusterSettings,
     pub(crate) simulation: Simulation,
 }
 
@@ -60,6 +62,7 @@ impl Default for Settings {
             stall_timeout_ms: 30_000,
             tracing: TraceSettings::default(),
             cuda: CudaSettings::default(),
+            cluster: ClusterSettings::default(),
             simulation: Simulation::default(),
         }
     }
@@ -78,13 +81,20 @@ impl Default for Simulation {
 }
 
 impl Settings {
-    /// Reads a TOML file. A key that is not known is an error.
+    /// Reads a TOML file. A key that is not known is an error. Paths of certificates start from the file's folder.
     pub fn open(path: impl AsRef<Path>) -> Result<Settings> {
         let path = path.as_ref();
         let fail = |kind, why: &dyn std::fmt::Display| Error::new(kind, format!("{}: {why}", path.display()));
         let bytes = std::fs::read(path).map_err(|error| fail(ErrorKind::File, &error))?;
         // Only comments can hold anything but ASCII, so an old code page does no harm.
-        String::from_utf8_lossy(&without_bom(&bytes)).parse().map_err(|error: Error| fail(error.kind(), &error))
+        let parsed = String::from_utf8_lossy(&without_bom(&bytes)).parse();
+        let mut settings: Settings = parsed.map_err(|error: Error| fail(error.kind(), &error))?;
+        for file in
+            settings.cluster.tls.iter_mut().flat_map(|tls| [&mut tls.authority, &mut tls.certificate, &mut tls.key])
+        {
+            *file = path.parent().unwrap_or(path).join(&file);
+        }
+        Ok(settings)
     }
 
     /// The number of CPU workers, if it is set.
@@ -94,6 +104,8 @@ impl Settings {
 
     pub(crate) fn check(&self) -> Result<()> {
         self.tracing.sampling().map_err(|why| Error::new(ErrorKind::Settings, format!("in `[tracing]`, {why}")))?;
+        self.cluster.check().map_err(|why| Error::new(ErrorKind::Settings, why))?;
+        let (cluster, day_ms) = (&self.cluster, 86_400_000.0);
         let Simulation { gpus, cpu_gflops, cpu_memory_gb_per_s, gpu, .. } = &self.simulation;
         let (speed, latency, count) = (1e-6..=1e12, 0.0..=1e9, 1.0..=f64::INFINITY);
         let ranges = [
@@ -101,6 +113,12 @@ impl Settings {
             ("max_runs", self.max_runs as f64, count.clone()),
             ("stall_timeout_ms", self.stall_timeout_ms as f64, count.clone()),
             ("cuda.cards.len()", self.cuda.cards.as_ref().map_or(0, Vec::len) as f64, 0.0..=MOST_GPUS as f64),
+            ("cluster.timeout_ms", cluster.timeout_ms as f64, 100.0..=day_ms),
+            ("cluster.connect_timeout_ms", cluster.connect_timeout_ms as f64, 0.0..=day_ms),
+            ("cluster.keep_ms", cluster.keep_ms as f64, 0.0..=day_ms),
+            ("cluster.max_blob_mb", cluster.max_blob_mb as f64, count.clone()),
+            ("cluster.link.latency_us", cluster.link.latency_us, latency.clone()),
+            ("cluster.link.gb_per_s", cluster.link.gb_per_s, speed.clone()),
             ("simulation.gpus", *gpus as f64, 0.0..=MOST_GPUS as f64),
             ("simulation.cpu_gflops", *cpu_gflops, speed.clone()),
             ("simulation.cpu_memory_gb_per_s", *cpu_memory_gb_per_s, speed.clone()),

@@ -21,12 +21,14 @@
 //! ```
 
 mod kernels;
+mod network;
 
 use std::fmt;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 
 pub use kernels::{Comparison, compare_kernels};
+pub use network::Network;
 pub use ringmail_devices::sim::{Fault, GpuProfile};
 use ringmail_ops::exec::panic_message;
 
@@ -64,6 +66,11 @@ impl Sim {
         let mut builder = Engine::builder().simulate_gpus(count).sanity_check(SanityCheck::Always);
         builder.audit = true;
         Sim { builder, seeds: (0..100).collect() }
+    }
+
+    /// Adds simulated hosts, each with as many GPUs as the engine. [`Network`] makes them fail.
+    pub fn hosts(self, names: impl IntoIterator<Item = impl Into<String>>) -> Sim {
+        self.engine(|engine| names.into_iter().fold(engine, |engine, name| engine.host(name, "simulated")))
     }
 
     /// The seeds to try.

@@ -1,7 +1,5 @@
 //! For the test kit: compares each run with what the sequential interpreter makes of the same inputs and state.
 
-use std::sync::Arc;
-
 use parking_lot::Mutex;
 use ringmail_devices::{DType, ErrorKind, Failure, Tensor, Value, ValueInternals};
 use ringmail_graph::Plan;
@@ -10,7 +8,7 @@ use ringmail_graph::interpret::{Blobs, Interpreter};
 use crate::drive::block_on;
 use crate::loaded::Finished;
 use crate::runtime::Shared;
-use crate::workspace::{Entry, on_host};
+use crate::workspace::{Named, on_host};
 
 #[derive(Default)]
 pub(crate) struct Audit(Mutex<Vec<String>>);
@@ -45,7 +43,7 @@ impl Audit {
         shared: &Shared,
         plan: &Plan,
         inputs: Vec<Value>,
-        state: &[Arc<Entry>],
+        state: &[Named],
         seed: u64,
         answer: &Result<Finished, Failure>,
     ) {
@@ -61,16 +59,16 @@ fn compare(
     shared: &Shared,
     plan: &Plan,
     inputs: Vec<Value>,
-    state: &[Arc<Entry>],
+    state: &[Named],
     seed: u64,
     finished: &Finished,
 ) -> Option<String> {
     let on_hosts = |values: &[Value]| values.iter().map(on_host).collect::<Result<Vec<_>, _>>().ok();
     let (inputs, outputs) = (on_hosts(&inputs)?, on_hosts(&finished.outputs)?);
     let mut blobs: Blobs = plan.inputs.iter().map(|port| port.name.to_string()).zip(inputs).collect();
-    for (read, entry) in plan.state_reads.iter().zip(state) {
+    for (name, entry) in state {
         // If the state has since been lost with its device, there is nothing to compare with.
-        blobs.insert(read.port.name.to_string(), entry.on_host(&read.port.name).ok()?);
+        blobs.insert(name.to_string(), entry.on_host(name).ok()?);
     }
     let interpreter = Interpreter { registry: &shared.config.registry, wait: &block_on };
     if let Err(failure) = interpreter.run(&plan.program.net, &mut blobs, seed) {

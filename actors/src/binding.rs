@@ -8,11 +8,12 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use ringmail_devices::{BufferPool, Device, ErrorKind, Failure, Value, ValueInternals};
 use ringmail_graph::Plan;
+use ringmail_graph::plan::StateRead;
 use ringmail_ops::{Host, SerialHost, exec};
 
 use crate::run::Frame;
 use crate::runtime::Shared;
-use crate::workspace::{Entry, Table, Workspace};
+use crate::workspace::{Entry, Table, Workspace, is_remote};
 
 pub(crate) struct Binding {
     pub id: u64,
@@ -20,6 +21,11 @@ pub(crate) struct Binding {
     pub entries: Vec<Arc<Entry>>,
     /// What goes in a frame's slots: those versions, and the folded ops' outputs.
     values: HashMap<u32, Value>,
+}
+
+/// A GPU can copy from another GPU, but not from another host.
+fn needs_host_copy(read: &StateRead, entry: &Entry) -> bool {
+    read.on_host || is_remote(&entry.value)
 }
 
 impl Binding {
@@ -30,7 +36,8 @@ impl Binding {
     /// Whether making the binding takes no computing and no copy from a GPU.
     pub fn is_quick(plan: &Plan, entries: &[Arc<Entry>]) -> bool {
         let mut reads = plan.state_reads.iter().zip(entries);
-        plan.folded.is_empty() && reads.all(|(read, entry)| !read.on_host || entry.resident_on(Device::CPU).is_some())
+        plan.folded.is_empty()
+            && reads.all(|(read, entry)| !needs_host_copy(read, entry) || entry.resident_on(Device::CPU).is_some())
     }
 
     /// Makes a binding. Folded ops whose sources are the same as in `old` are not run again.
@@ -45,7 +52,8 @@ impl Binding {
         let host = &Unpooled { host, memory: BufferPool::new(0) };
         let mut changed = std::collections::HashSet::new();
         for (index, (read, entry)) in plan.state_reads.iter().zip(&entries).enumerate() {
-            let value = if read.on_host { entry.on_host(&read.port.name)? } else { entry.value.clone() };
+            let value =
+                if needs_host_copy(read, entry) { entry.on_host(&read.port.name)? } else { entry.value.clone() };
             values.insert(read.port.slot, value);
             if !plan.folded.is_empty() && old.is_none_or(|old| !Arc::ptr_eq(&old.entries[index], entry)) {
                 changed.insert(read.port.slot);
@@ -208,7 +216,7 @@ impl Bindings {
         Ok(())
     }
 
-    async fn binding_of(&self, entries: Vec<Arc<Entry>>) -> Result<Arc<Binding>, Failure> {
+    pub async fn binding_of(&self, entries: Vec<Arc<Entry>>) -> Result<Arc<Binding>, Failure> {
         let known = {
             let cache = self.cache.lock();
             [cache.prepared.clone(), cache.binding.clone()]

@@ -69,6 +69,11 @@ impl Driver {
         Driver { clock, activity: Arc::default() }
     }
 
+    /// Whether this thread can wait for a future. Inside an event of a virtual clock, nothing else would move.
+    pub fn may_block(&self) -> bool {
+        !IN_VIRTUAL_EVENT.get()
+    }
+
     pub async fn drive<F: Future>(&self, future: F) -> F::Output {
         let mut future = pin!(future);
         let mut seen = None;

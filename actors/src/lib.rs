@@ -17,6 +17,7 @@ mod inside;
 mod loaded;
 mod mailbox;
 mod outermost;
+pub mod remote;
 mod run;
 mod runtime;
 mod sanity;

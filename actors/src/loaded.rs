@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 use std::task::Poll;
 
 use parking_lot::Mutex;
-use ringmail_devices::{Failure, Value};
+use ringmail_devices::{Failure, HostName, Value};
 use ringmail_graph::Plan;
 use ringmail_ops::mix_seed;
 
@@ -20,13 +20,14 @@ use crate::cpu::{Gate, Tuner, Workers};
 use crate::hook::Observer;
 use crate::inside::is_in_op_of;
 use crate::outermost::Outermost;
+use crate::remote::{Assignment, SplitNet};
 use crate::run::{Role, Run};
 use crate::runtime::{Runtime, Shared};
 use crate::sanity::Checker;
 use crate::stats::{Counters, Stats};
 use crate::trace::Watcher;
 use crate::traffic::Waiting;
-use crate::workspace::{Entry, Workspace, device_of, on_host};
+use crate::workspace::{Entry, Named, Workspace, device_of, is_remote, on_host};
 
 /// Gets an early output.
 pub type Callback = Box<dyn FnOnce(&Value) + Send>;
@@ -42,6 +43,8 @@ pub struct LoadOptions {
     pub observers: Vec<Arc<dyn Observer>>,
     /// Whether this is an init net.
     pub is_init: bool,
+    /// The workers that can each take the plan's one remote part.
+    pub replicas: Vec<HostName>,
     /// What ops are known to take, as from [`LoadedNet::costs`]. Each counts as a first timing.
     pub costs: Vec<OpCost>,
 }
@@ -63,6 +66,8 @@ pub struct RunRequest {
     pub is_batch: bool,
     /// Whether the caller's thread is blocked anyway, and so may work on the run.
     pub caller_blocks: bool,
+    /// On a worker, what makes it a part of a client's run.
+    pub assignment: Option<Box<Assignment>>,
 }
 
 /// A successful run's results.
@@ -93,6 +98,7 @@ struct Audited {
     inputs: Vec<Value>,
     /// Its binding and seed, once it has started.
     start: Option<(Arc<Binding>, u64)>,
+    far_state: Arc<[Named]>,
 }
 
 /// What a run holds until it has drained.
@@ -110,6 +116,7 @@ pub struct LoadedNet {
     watcher: Watcher,
     pub(crate) tuner: Arc<Tuner>,
     pub(crate) bindings: Arc<Bindings>,
+    split: Option<Arc<SplitNet>>,
     own_admission: Option<Arc<Admission>>,
     share: Share,
     counters: Counters,
@@ -146,10 +153,6 @@ impl LoadedNet {
         mut options: LoadOptions,
     ) -> Result<Arc<LoadedNet>, Failure> {
         let shared = runtime.shared().clone();
-        if let Some(host) = plan.workers.first().and_then(|part| part.host) {
-            let message = format!("the net has ops on the host `{host}`, which the engine does not know");
-            return Err(Failure::new(ringmail_devices::ErrorKind::NoDevice, message));
-        }
         runtime.check_gpus(&plan.gpus).await?;
         let plan = Arc::new(plan);
         let workers = options.max_parallel_ops.unwrap_or(usize::MAX).clamp(1, shared.config.workers);
@@ -158,6 +161,7 @@ impl LoadedNet {
             tuner: runtime.compute(move || Tuner::new(program, &engine.config, workers, &known)).await?,
             watcher: Watcher::new(&shared, &plan, &options)?,
             bindings: Bindings::new(shared.clone(), plan.clone(), workspace.clone()),
+            split: Box::pin(SplitNet::load(&shared, &plan, &workspace, &options)).await?,
             own_admission: options.max_runs.map(|limit| Admission::new(limit.max(1))),
             share: Share::default(),
             counters: Counters::default(),
@@ -203,7 +207,11 @@ impl LoadedNet {
             std::mem::take(&mut request.limits),
         );
         let control = &caller.control;
-        let mut audited = shared.config.audit.then(|| Audited { inputs: request.inputs.clone(), start: None });
+        let mut audited = shared.config.audit.then(|| Audited {
+            inputs: request.inputs.clone(),
+            start: None,
+            far_state: Arc::default(),
+        });
 
         let mut is_launched = false;
         let answer = {
@@ -222,8 +230,10 @@ impl LoadedNet {
             shared.driver.drive(answer).await
         };
         caller.seen(&answer);
-        if let Some(Audited { inputs, start: Some((binding, seed)) }) = audited {
-            shared.audit.check(shared, &self.plan, inputs, &binding.entries, seed, &answer);
+        if let Some(Audited { inputs, start: Some((binding, seed)), far_state }) = audited {
+            let own = self.plan.state_reads.iter().map(|read| read.port.name.clone()).zip(binding.entries.clone());
+            let state: Vec<_> = own.chain(far_state.iter().cloned()).collect();
+            shared.audit.check(shared, &self.plan, inputs, &state, seed, &answer);
         }
         answer.map(|finished| finished.outputs)
     }
@@ -296,7 +306,14 @@ impl LoadedNet {
         if request.inputs.iter().any(|input| !device_of(input).is_cpu()) {
             Box::pin(self.fetch_inputs(&mut request.inputs)).await?;
         }
-        let binding = self.bindings.current().await?;
+        let assignment = match &self.split {
+            Some(split) => Some(Box::pin(split.assign(&self.bindings, request.priority == Priority::High)).await?),
+            None => request.assignment,
+        };
+        let (binding, side, terms) = match &assignment {
+            Some(assignment) => (assignment.binding.clone(), Some(assignment.side.clone()), assignment.terms),
+            None => (self.bindings.current().await?, None, None),
+        };
         let was_accepted = waiting.is_some() || asker.is_accepted();
         let admitted = Admitted { ticket: shared.traffic.note_started(control, was_accepted)?, _permits: permits };
         drop(waiting);
@@ -304,13 +321,18 @@ impl LoadedNet {
         let frame = self.bindings.frame(&binding);
         // SAFETY: no run is using the frame.
         self.plan.inputs.iter().zip(request.inputs).for_each(|(port, value)| unsafe { frame.put(port.slot, value) });
-        let number = self.runs.fetch_add(1, Ordering::Relaxed);
-        let seed = mix_seed(shared.config.seed, if self.options.is_init { !number } else { number });
-        let id = shared.new_id();
-        let checker = shared.config.sanity_check.watches(number).then(|| Checker::new(program));
-        let watch = self.watcher.watch(id, number, asked, control);
+        let number = terms.map_or_else(|| self.runs.fetch_add(1, Ordering::Relaxed), |terms| terms.number);
+        let own_seed = || mix_seed(shared.config.seed, if self.options.is_init { !number } else { number });
+        let (seed, id) = (terms.map_or_else(own_seed, |terms| terms.seed), shared.new_id());
+        let is_checked = shared.config.sanity_check.watches(number) || terms.is_some_and(|terms| terms.is_checked);
+        let checker = is_checked.then(|| Checker::new(program));
+        let watch = match terms.is_some_and(|terms| terms.is_traced) {
+            true => self.watcher.watch_for_client(id, number, control),
+            false => self.watcher.watch(id, number, asked, control),
+        };
         if let Some(audited) = audited {
             audited.start = Some((binding.clone(), seed));
+            audited.far_state = assignment.map(|assignment| assignment.far_state).unwrap_or_default();
         }
         let pace = self.tuner.clone().begin_run();
         let run = Run {
@@ -325,6 +347,7 @@ impl LoadedNet {
                 binding,
                 number: (!self.options.is_init).then_some(number),
                 callbacks: Mutex::new(request.callbacks),
+                side: side.clone(),
             }),
             gate: (self.tuner.workers < shared.config.workers).then(|| Gate::new(self.tuner.workers)),
             is_urgent: request.priority == Priority::High || is_nested || !program.cpu_only,
@@ -333,18 +356,22 @@ impl LoadedNet {
             pace,
             watch,
             checker,
-            unended: AtomicU32::new(program.endings),
+            unended: AtomicU32::new(program.endings + u32::from(side.is_some())),
             until_drained: Mutex::default(),
         };
         let joins_in = may_join && program.cpu_only && !self.plan.writes_state();
-        run.start(Some(admitted), if joins_in { Run::join_in } else { Run::submit });
+        let launch = if joins_in { Run::join_in } else { Run::submit };
+        run.start(Some(admitted), |run| match side {
+            Some(side) => run.begin_part(side, number, launch),
+            None => launch(run),
+        });
         Ok(())
     }
 
-    /// Copies from GPUs the inputs that the host reads.
+    /// Copies from GPUs the inputs that the host reads, and from workers all inputs.
     async fn fetch_inputs(&self, inputs: &mut [Value]) -> Result<(), Failure> {
         for ((input, port), &is_read) in inputs.iter_mut().zip(&self.plan.inputs).zip(&self.plan.inputs_on_host) {
-            if is_read && !device_of(input).is_cpu() {
+            if (is_read && !device_of(input).is_cpu()) || is_remote(input) {
                 let on_gpu = input.clone();
                 let copy = self.shared.on_worker(move |_| on_host(&on_gpu)).await?;
                 *input =

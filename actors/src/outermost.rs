@@ -8,6 +8,7 @@ use ringmail_devices::{ErrorKind, Failure, Value, ValueInternals};
 
 use crate::binding::Binding;
 use crate::loaded::{Admitted, Callback, Finished, LoadedNet};
+use crate::remote::Side;
 use crate::run::{Frame, Run};
 use crate::workspace::Entry;
 
@@ -18,6 +19,8 @@ pub(crate) struct Outermost {
     /// The run's number, unless it is an init net's.
     pub number: Option<u64>,
     pub callbacks: Mutex<Vec<Option<Callback>>>,
+    /// What ties it to other hosts, if the net spans them.
+    pub side: Option<Arc<dyn Side>>,
 }
 
 impl Outermost {
@@ -38,7 +41,8 @@ impl Outermost {
         // SAFETY: no step is using the frame, here or below.
         let read = |slot| unsafe { frame.read(slot) };
         let outputs: Vec<Value> = plan.outputs.iter().map(|port| read(port.slot)).collect();
-        if let Some(unset) = outputs.iter().position(|value| !value.is_set()) {
+        // A worker's outputs are state too, which may stay unset. Its client judges them.
+        if let Some(unset) = outputs.iter().position(|value| !value.is_set() && plan.program.net.host.is_none()) {
             let message =
                 format!("the output `{}` has no value: the branch that ran did not write it", plan.outputs[unset].name);
             run.control.fail(Failure::new(ErrorKind::Op, message));
@@ -63,6 +67,7 @@ impl Outermost {
         }
         run.watch.iter().for_each(|watch| watch.finish(run));
         let ticket = admitted.map(|admitted| admitted.ticket);
+        self.side.iter().for_each(|side| side.drained(run));
         finished.into_iter().for_each(|finished| run.control.answer(Ok(finished)));
         ticket.into_iter().for_each(|ticket| run.shared.traffic.note_drained(ticket));
     }

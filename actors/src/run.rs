@@ -123,11 +123,11 @@ pub(crate) struct Run {
 }
 
 impl Run {
-    /// Starts a run whose frame is filled, with `launch` if it has any task.
+    /// Starts a run whose frame is filled, with `launch` if it has anything to wait for.
     pub fn start(self, admitted: Option<Admitted>, launch: impl FnOnce(&Arc<Run>)) {
         let run = Arc::new(self);
         *run.until_drained.lock() = Some((run.clone(), admitted));
-        if run.program.tasks.is_empty() { run.finish() } else { launch(&run) }
+        if run.unended.load(Ordering::Relaxed) == 0 { run.finish() } else { launch(&run) }
     }
 
     pub fn submit(self: &Arc<Self>) {

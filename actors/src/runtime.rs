@@ -12,7 +12,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use ringmail_devices::cuda::CudaSettings;
 use ringmail_devices::sim::{Fault, GpuProfile, MemoryUse};
-use ringmail_devices::{BufferPool, Clock, Device, ErrorKind, Failure, Timer};
+use ringmail_devices::{BufferPool, Clock, Device, ErrorKind, Failure, HostName, Timer};
 use ringmail_ops::Registry;
 use tokio::sync::oneshot;
 
@@ -23,6 +23,7 @@ use crate::drive::{Driver, block_on};
 use crate::gpu::{Fleet, GpuMessage};
 use crate::inside::{is_in_op_of, is_inside_engine};
 use crate::mailbox::{Mailbox, Stage};
+use crate::remote::{ClusterSettings, Codecs, Hosts};
 use crate::sanity::SanityCheck;
 use crate::scheduler::{Scheduler, SchedulerMessage};
 use crate::trace::{TraceSettings, Tracer};
@@ -62,6 +63,10 @@ pub struct Config {
     pub sanity_check: SanityCheck,
     /// Which runs are traced from the start.
     pub tracing: TraceSettings,
+    /// The other hosts.
+    pub cluster: ClusterSettings,
+    /// The Rust types that may cross to them.
+    pub codecs: Codecs,
     /// Whether to compare each run with the sequential interpreter.
     pub audit: bool,
     /// Whether to keep a line for each piece of work done in simulation.
@@ -79,6 +84,7 @@ pub(crate) struct Shared {
     pub scheduler: Mailbox<SchedulerMessage>,
     pub cpu: Mailbox<CpuMessage>,
     fleet: OnceLock<Fleet>,
+    hosts: OnceLock<Hosts>,
     pub admission: Arc<Admission>,
     pub audit: Audit,
     pub tracer: Tracer,
@@ -98,6 +104,10 @@ impl Shared {
     /// Loading has checked that the engine has each GPU of a plan.
     pub fn gpu(&self, device: Device) -> &Mailbox<GpuMessage> {
         &self.started_gpus()[device.gpu_index().expect("the task is on a GPU") as usize]
+    }
+
+    pub fn hosts(&self) -> &Hosts {
+        self.hosts.get().expect("an engine has its hosts from its start")
     }
 
     fn started_gpus(&self) -> &[Mailbox<GpuMessage>] {
@@ -136,6 +146,8 @@ impl Drop for CancelOnDrop<'_> {
 struct Parts {
     shared: Arc<Shared>,
     stage: Stage,
+    /// A simulated host shares the virtual clock of its client, and must leave it running.
+    owns_clock: bool,
 }
 
 /// A running engine. Dropping it shuts it down.
@@ -144,13 +156,34 @@ pub struct Runtime(Arc<Parts>);
 impl Runtime {
     /// Starts the threads and actors.
     pub fn new(config: Config) -> Result<Runtime, Failure> {
-        Fleet::check_cards(&config)?;
-        Runtime::start(config)
-            .map_err(|error| Failure::new(ErrorKind::Settings, format!("cannot start the engine: {error}")))
+        let clock = Clock::new(config.virtual_time);
+        Runtime::on_clock(config, clock, true)
     }
 
-    fn start(config: Config) -> std::io::Result<Runtime> {
-        let clock = Clock::new(config.virtual_time);
+    /// The engine of a simulated host, which is like its client's.
+    pub(crate) fn simulated_host(client: &Shared, host: HostName, seed: u64) -> Result<Runtime, Failure> {
+        let config = Config {
+            seed,
+            faults: client.config.faults.iter().filter_map(|fault| fault.as_seen_on(host.as_str())).collect(),
+            cuda: CudaSettings { cards: Some(Vec::new()), ..client.config.cuda.clone() },
+            cluster: ClusterSettings { hosts: Default::default(), ..client.config.cluster.clone() },
+            tracing: TraceSettings::default(),
+            audit: false,
+            ..client.config.clone()
+        };
+        Runtime::on_clock(config, client.clock.fork(), !client.clock.is_virtual())
+    }
+
+    fn on_clock(config: Config, clock: Clock, owns_clock: bool) -> Result<Runtime, Failure> {
+        Fleet::check_cards(&config)?;
+        let runtime = Runtime::start(config, clock, owns_clock)
+            .map_err(|error| Failure::new(ErrorKind::Settings, format!("cannot start the engine: {error}")))?;
+        let hosts = Hosts::new(runtime.shared())?;
+        runtime.shared().hosts.get_or_init(|| hosts);
+        Ok(runtime)
+    }
+
+    fn start(config: Config, clock: Clock, owns_clock: bool) -> std::io::Result<Runtime> {
         let stage = Stage::new(&clock)?;
         let driver = Driver::new(clock.clone());
         let shared = Arc::new(Shared {
@@ -163,6 +196,7 @@ impl Runtime {
             scheduler: stage.start(Scheduler::default(), false)?,
             cpu: stage.start(CpuActor::new(clock.clone()), false)?,
             fleet: OnceLock::new(),
+            hosts: OnceLock::new(),
             admission: Admission::new(config.max_runs),
             audit: Audit::default(),
             traffic: Traffic::default(),
@@ -176,7 +210,7 @@ impl Runtime {
         if let Some(simulated) = Fleet::simulated(&shared, &stage)? {
             shared.fleet.get_or_init(|| simulated);
         }
-        Ok(Runtime(Arc::new(Parts { shared, stage })))
+        Ok(Runtime(Arc::new(Parts { shared, stage, owns_clock })))
     }
 
     pub(crate) fn shared(&self) -> &Arc<Shared> {
@@ -186,6 +220,11 @@ impl Runtime {
     /// What the engine was made from.
     pub fn config(&self) -> &Config {
         &self.shared().config
+    }
+
+    /// The workers that it knows.
+    pub fn hosts(&self) -> &Hosts {
+        self.shared().hosts()
     }
 
     /// The tracer.
@@ -317,11 +356,12 @@ impl Parts {
 
     fn stop(&self) {
         block_on(self.shared.drained());
+        self.shared.hosts.get().into_iter().for_each(Hosts::close);
         self.shared.workers.stop();
         self.shared.tracer.close();
         self.stage.stop();
         let gpu_clocks = self.shared.fleet.get().into_iter().flat_map(|fleet| &fleet.clocks);
-        gpu_clocks.chain([&self.shared.clock]).for_each(Clock::stop);
+        gpu_clocks.chain([&self.shared.clock]).filter(|_| self.owns_clock).for_each(Clock::stop);
         self.shared.memory.trim();
     }
 }

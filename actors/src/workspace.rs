@@ -1,11 +1,12 @@
 //! What lasts from run to run: blobs by name, as immutable versions.
 
 use std::collections::HashMap;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::Mutex;
-use ringmail_devices::{Device, Failure, TensorInternals, Value};
+use ringmail_devices::{Device, ErrorKind, Failure, TensorInternals, Value};
 
 use crate::admission::{Admission, Priority};
 use crate::binding::Bindings;
@@ -19,6 +20,35 @@ pub(crate) struct Entry {
     gpu_copies: Mutex<Vec<(Device, Value)>>,
     /// What the sanity checker first saw, so that it notices a change between runs.
     pub checksum: OnceLock<u64>,
+    /// What workers know it by, once one has needed it.
+    pub digest: OnceLock<[u8; 32]>,
+}
+
+pub(crate) type Named = (Arc<str>, Arc<Entry>);
+
+/// The file that a workspace was last saved to or restored from.
+#[derive(Default)]
+pub(crate) struct LastCheckpoint(Mutex<Option<PathBuf>>);
+
+impl LastCheckpoint {
+    /// Adds to the loss of a worker that it alone had `what`, and what can be done about that.
+    pub fn advise(&self, failure: Failure, what: &str) -> Failure {
+        const ALONE: &str = "it held the only copy of";
+        if failure.kind != ErrorKind::DeviceLost || failure.message.contains(ALONE) {
+            return failure;
+        }
+        let remedy = match &*self.0.lock() {
+            Some(path) => format!("restore the last checkpoint, {}", path.display()),
+            None => "set it anew, as no checkpoint has been saved".into(),
+        };
+        let message = format!("{}; {ALONE} {what}: unless it comes back with that, {remedy}", failure.message);
+        Failure { message, ..failure }
+    }
+}
+
+/// Whether a worker has the value, and the client only a handle.
+pub(crate) fn is_remote(value: &Value) -> bool {
+    device_of(value).host().is_some()
 }
 
 pub(crate) fn device_of(value: &Value) -> Device {
@@ -33,7 +63,8 @@ pub(crate) fn on_host(value: &Value) -> Result<Value, Failure> {
 impl Entry {
     pub fn new(value: Value, host_copy: Option<Value>) -> Arc<Entry> {
         let host_copy = host_copy.map_or_else(OnceLock::new, OnceLock::from);
-        Arc::new(Entry { value, host_copy, gpu_copies: Mutex::default(), checksum: OnceLock::new() })
+        let (gpu_copies, checksum, digest) = Default::default();
+        Arc::new(Entry { value, host_copy, gpu_copies, checksum, digest })
     }
 
     /// The value, if it is already on `device`.
@@ -62,7 +93,10 @@ impl Entry {
         if device_of(&self.value).is_cpu() {
             return Ok(self.value.clone());
         }
-        let copy = on_host(&self.value);
+        self.keep_host_copy(on_host(&self.value), name)
+    }
+
+    pub fn keep_host_copy(&self, copy: Result<Value, Failure>, name: &str) -> Result<Value, Failure> {
         let copy = copy.map_err(|failure| failure.within(format_args!("cannot read the workspace's `{name}`")))?;
         Ok(self.host_copy.get_or_init(|| copy).clone())
     }
@@ -79,6 +113,7 @@ pub struct Workspace {
     /// Held by whoever is about to write. Writers get it in the order they came.
     pub(crate) turn: Arc<Admission>,
     readers: Mutex<Vec<Weak<Bindings>>>,
+    pub(crate) last_checkpoint: Arc<LastCheckpoint>,
 }
 
 impl Workspace {
@@ -90,12 +125,18 @@ impl Workspace {
             generation: AtomicU64::new(1),
             turn: Admission::new(1),
             readers: Mutex::default(),
+            last_checkpoint: Arc::default(),
         })
     }
 
     /// Whether it was made for this engine.
     pub fn belongs_to(&self, runtime: &Runtime) -> bool {
         Arc::ptr_eq(&self.shared, runtime.shared())
+    }
+
+    /// Notes a checkpoint, for errors about lost state to offer.
+    pub fn note_checkpoint(&self, path: &Path) {
+        *self.last_checkpoint.0.lock() = Some(path.into());
     }
 
     /// The blobs' names, in no order.

@@ -31,6 +31,11 @@ impl HostName {
     pub fn as_str(self) -> &'static str {
         NAMES.read()[usize::from(self.0.get()) - 1]
     }
+
+    /// A number above zero that no other name has in this process.
+    pub fn number(self) -> u16 {
+        self.0.get()
+    }
 }
 
 impl FromStr for HostName {

@@ -117,6 +117,7 @@ impl OpDef {
     pub fn bodies(&self) -> &[Net] {
         match &self.kind {
             OpKind::If(bodies) => &bodies[..],
+            OpKind::Loop(of) => std::slice::from_ref(&of.body),
             _ => &[],
         }
     }
@@ -125,6 +126,7 @@ impl OpDef {
     pub fn bodies_mut(&mut self) -> &mut [Net] {
         match &mut self.kind {
             OpKind::If(bodies) => &mut bodies[..],
+            OpKind::Loop(of) => std::slice::from_mut(&mut of.body),
             _ => &mut [],
         }
     }

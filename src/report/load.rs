@@ -70,7 +70,12 @@ pub(super) fn of(runs: &[&RunRecord], workers: usize, time: Duration) -> Vec<Dev
         let idle = DeviceLoad { device, busy: Duration::ZERO, copying: Duration::ZERO, load: 0.0 };
         let load = loads.entry(device).or_insert(idle);
         if unit == Unit::Compute(device) {
-            let width = if device.is_cpu() { workers } else { 1 };
+            // A trace does not say how large a worker's pool is, so the most that were busy at once stands for that.
+            let width = match (device.gpu_index(), device.host()) {
+                (Some(_), _) => 1,
+                (None, None) => workers,
+                (None, Some(_)) => occupancy.stretches().map(|(.., count)| count).fold(1, usize::max),
+            };
             load.busy = occupancy.total(usize::MAX);
             load.load = occupancy.total(width).div_duration_f64(time.max(Duration::from_nanos(1))) / width as f64;
         } else {

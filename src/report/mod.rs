@@ -26,7 +26,8 @@ pub(crate) fn analyse(recording: &Recording, run: &RunRecord) -> Report {
     let replay = |workers, keeps_reuse| replay::time(run, workers, keeps_reuse).min(makespan);
     let (as_it_was, unhindered) = (replay(run.net.workers, true), replay(usize::MAX, true));
     // A replay leaves out hand-overs, which more workers would not shorten, and other runs, which they would make room for.
-    let queued_on_cpu = path.iter().filter(|step| step.device.is_cpu()).map(|step| step.gap.busy_device).sum();
+    let queued_on_cpu =
+        path.iter().filter(|step| step.device.gpu_index().is_none()).map(|step| step.gap.busy_device).sum();
     let workers_save = as_it_was.saturating_sub(unhindered).max(queued_on_cpu);
     Report {
         net: run.net.name.clone(),

@@ -42,7 +42,8 @@ impl Full {
         };
         let mut stream_ends = BTreeSet::new();
         for other in meanwhile.clone() {
-            let queued = other.spans.iter().filter(|span| !other.node(span).device.is_cpu() && span.duration() > 0);
+            let queued =
+                other.spans.iter().filter(|span| other.node(span).device.gpu_index().is_some() && span.duration() > 0);
             stream_ends.extend(queued.map(|span| (other.node(span).device, span.lane, span.end)));
         }
         let units = Occupancy::by_unit(meanwhile.map(|run| &**run));

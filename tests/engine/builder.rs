@@ -187,6 +187,7 @@ fn the_shipped_settings_parse_and_the_default_file_is_the_default() {
     let open =
         |name: &str| ringmail::Settings::open(format!("{}/configs/{name}.toml", env!("CARGO_MANIFEST_DIR"))).unwrap();
     assert_eq!(open("default"), ringmail::Settings::default());
+    assert_ne!(open("cluster"), ringmail::Settings::default());
     let gpus = |name| Engine::builder().settings(open(name)).build().unwrap().devices().len() - 1;
     assert_eq!(["sim-server", "sim-cramped"].map(gpus), [8, 2]);
     let error = |toml: &str| toml.parse::<ringmail::Settings>().unwrap_err().to_string();

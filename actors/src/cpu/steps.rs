@@ -11,6 +11,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use ringmail_devices::{Failure, Value};
 use ringmail_graph::interpret::branch_taken;
+use ringmail_graph::plan::hosts::Crossing;
 use ringmail_graph::program::StepAction;
 use ringmail_ops::exec::{self, Later, contain_panic};
 use ringmail_ops::{Host, OpError, OpResult};
@@ -19,6 +20,7 @@ use super::{CpuMessage, Item};
 use crate::gpu::GpuMessage;
 use crate::hook::Queued;
 use crate::inside::Inside;
+use crate::remote::poll_in_place;
 use crate::run::Run;
 use crate::scheduler::{Fences, SchedulerMessage};
 
@@ -152,11 +154,15 @@ pub(super) unsafe fn settle(run: &Arc<Run>, index: u32, rest: Rest) -> bool {
         Rest::Future(later) => {
             run.watch.iter().for_each(|watch| watch.leave_worker(index));
             let waiting = run.clone();
-            run.shared.cpu.send(CpuMessage::Await(Box::pin(async move {
+            let wait = async move {
                 let outputs = until_stopped(&waiting, later).await;
                 // SAFETY: the step is waiting for this.
                 unsafe { waiting.resume(index, outputs) };
-            })));
+            };
+            match Crossing::of(run.step(index)) {
+                Some(_) => poll_in_place(&run.shared, wait),
+                None => run.shared.cpu.send(CpuMessage::Await(Box::pin(wait))),
+            }
             return true;
         }
     }
@@ -168,7 +174,11 @@ pub(super) unsafe fn settle(run: &Arc<Run>, index: u32, rest: Rest) -> bool {
 async fn until_stopped(run: &Run, later: Later) -> OpResult<Vec<Value>> {
     let waker = Arc::new(Mutex::new(None::<Waker>));
     let to_wake = waker.clone();
-    run.control.on_stop(move || to_wake.lock().take().into_iter().for_each(Waker::wake));
+    run.control.on_stop(move || {
+        // Waking may poll on this thread, so the lock is given up first.
+        let waker = to_wake.lock().take();
+        waker.into_iter().for_each(Waker::wake);
+    });
     let mut later = Some(later);
     poll_fn(|cx: &mut Context<'_>| {
         let _inside = Inside::op_of(&run.shared);

@@ -52,6 +52,10 @@ impl Batch {
         let mut run =
             RunRecord { net: net.clone(), number, id, asked, start, end, error, failed_op, spans: Vec::new() };
         self.sheet.copy_to(&mut run, layout);
+        let (Subject { plan, joined, .. }, parts) = (&*self.subject, std::mem::take(&mut *self.sheet.parts.lock()));
+        if plan.courier.is_some() || !parts.is_empty() {
+            super::hosts::join(&mut run, plan, self.subject.outline(), parts, &mut joined.lock());
+        }
         // A GPU's clock may differ a little from the host's.
         run.start = run.spans.iter().map(|span| span.start).fold(start, u64::min);
         run.asked = asked.min(run.start);

@@ -7,6 +7,7 @@
 mod chrome;
 mod desk;
 mod events;
+mod hosts;
 mod outline;
 mod probes;
 mod record;
@@ -18,6 +19,7 @@ mod watcher;
 
 pub use chrome::{Track, Tracks, read_chrome, write_chrome};
 pub use events::{Event, EventKind};
+pub(crate) use hosts::{PartOutline, PartRecord, PartTrace};
 pub use record::{Node, NodeKind, Outline, Recording, RunRecord, Sources, Span, Wait, WaitKind};
 pub use sampling::{Sampling, TraceSettings};
 pub use tracer::{Feed, Tracer};

@@ -45,7 +45,7 @@ pub enum NodeKind {
     Op,
     /// Work that a rewrite added, such as a change of layout.
     Helper,
-    /// A copy to a GPU.
+    /// A copy to a GPU, or from another host.
     CopyIn,
     /// A copy to the host.
     CopyOut,
@@ -56,7 +56,7 @@ pub enum NodeKind {
 }
 
 /// One step of an [`Outline`].
-#[derive(Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Node {
     /// What it is.
     pub kind: NodeKind,
@@ -99,7 +99,7 @@ pub enum WaitKind {
 }
 
 /// One wait of a [`Node`].
-#[derive(Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Wait {
     /// The step that is waited for.
     pub step: usize,
@@ -124,7 +124,7 @@ pub struct Span {
 }
 
 /// One recorded run.
-#[derive(Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct RunRecord {
     /// Its net.
     #[serde(skip)]

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
 use parking_lot::Mutex;
 
 use super::outline::Layout;
-use super::{NodeKind, RunRecord, Span};
+use super::{NodeKind, PartRecord, RunRecord, Span};
 
 /// One step's stamps. Only whoever has the step writes them, and the run's end orders them before the tracer's reads.
 #[derive(Default)]
@@ -45,15 +45,19 @@ impl Mark {
 pub(super) struct Sheet {
     pub marks: Box<[Mark]>,
     pub branches: Mutex<Vec<(u32, usize, Arc<Sheet>)>>,
+    /// What workers did in the run.
+    pub parts: Mutex<Vec<PartRecord>>,
 }
 
 impl Sheet {
     pub fn new(steps: usize) -> Arc<Sheet> {
-        Arc::new(Sheet { marks: (0..steps).map(|_| Mark::default()).collect(), branches: Mutex::default() })
+        let (branches, parts) = Default::default();
+        Arc::new(Sheet { marks: (0..steps).map(|_| Mark::default()).collect(), branches, parts })
     }
 
     pub fn len(&self) -> usize {
-        self.marks.len() + self.branches.lock().iter().map(|(_, _, sheet)| sheet.len()).sum::<usize>()
+        let far = self.parts.lock().iter().map(|part| part.spans.len()).sum::<usize>();
+        self.marks.len() + far + self.branches.lock().iter().map(|(_, _, sheet)| sheet.len()).sum::<usize>()
     }
 
     /// Gives a drained run its spans.

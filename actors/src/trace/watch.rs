@@ -14,6 +14,7 @@ use super::desk::Batch;
 use super::probes::{self, Probed};
 use super::sheet::{Mark, Sheet};
 use super::watcher::{Destinations, Subject, Watcher};
+use super::{PartOutline, PartRecord, PartTrace, RunRecord};
 use crate::control::Control;
 use crate::hook::{Observer, OpInfo, OpStart, OpStop, Queued, RunInfo};
 use crate::run::Run;
@@ -245,6 +246,27 @@ impl Watch {
             sheet
         });
         Box::new(Watch { whole: self.whole.clone(), sheet })
+    }
+
+    /// On a client, takes what a worker did in the run.
+    pub fn add_part(&self, part: PartRecord) {
+        if let Some(sheet) = &self.sheet {
+            sheet.parts.lock().push(part);
+        }
+    }
+
+    /// On a worker, what to tell the client of a run that has drained.
+    pub fn part_trace(&self, run: &Run, with_outline: bool) -> Option<PartTrace> {
+        let (sheet, subject) = (self.sheet.as_ref().filter(|_| self.is_recording())?, &self.whole.subject);
+        let (own @ (net, layout), failure) = (subject.outline(), run.control.failure());
+        let (failed_op, error) =
+            (failure.as_ref().and_then(|failure| failure.op), failure.map(|failure| failure.message));
+        let mut record = RunRecord { net: net.clone(), error, failed_op, ..RunRecord::default() };
+        sheet.copy_to(&mut record, layout);
+        Some(PartTrace {
+            outline: with_outline.then(|| serde_json::to_string(&PartOutline::new(&subject.plan, own)).ok()).flatten(),
+            spans: record.spans.iter().map(|span| (span.step, span.lane, span.start, span.end)).collect(),
+        })
     }
 
     /// The outermost run has drained, and is decided.

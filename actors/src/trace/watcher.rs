@@ -12,6 +12,7 @@ use ringmail_graph::Plan;
 use tracing::Level;
 
 use super::desk::Note;
+use super::hosts::Joined;
 use super::outline::{Layout, describe};
 use super::{Outline, Sampling, Watch, probes};
 use crate::control::Control;
@@ -25,6 +26,8 @@ pub(super) struct Subject {
     pub plan: Arc<Plan>,
     workers: usize,
     outline: OnceLock<(Arc<Outline>, Layout)>,
+    /// The outlines that it has had with its workers' parts.
+    pub joined: Mutex<Vec<Joined>>,
     file_stem: OnceLock<String>,
     /// The events that were dropped on the way to its next file.
     pub lost_for_files: AtomicU64,
@@ -85,6 +88,7 @@ impl Watcher {
             plan: plan.clone(),
             workers: options.max_parallel_ops.unwrap_or(usize::MAX).clamp(1, shared.config.workers),
             outline: OnceLock::new(),
+            joined: Mutex::default(),
             file_stem: OnceLock::new(),
             lost_for_files: AtomicU64::new(0),
         });
@@ -118,6 +122,12 @@ impl Watcher {
             || tracing::span_enabled!(target: super::watch::TARGET, Level::INFO)
             || probes::are_attached();
         if is_wanted { self.start_watch(id, number, asked, control) } else { None }
+    }
+
+    /// The watch on a worker's part of a run that its client records.
+    pub fn watch_for_client(&self, id: u64, number: u64, control: &Control) -> Option<Box<Watch>> {
+        let destinations = self.sample(number).unwrap_or(Destinations { memory: false, files: None });
+        Watch::start(self, &self.shared, id, number, Some((self.shared.clock.now(), destinations)), control)
     }
 
     #[cold]

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::{Device, Origin};
+use crate::{Device, DeviceInternals, Origin};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum FaultKind {
@@ -81,6 +81,11 @@ impl Fault {
     /// The device that it strikes.
     pub fn device(&self) -> Device {
         self.device
+    }
+
+    #[doc(hidden)]
+    pub fn as_seen_on(&self, host: &str) -> Option<Fault> {
+        (self.device.host() == Some(host)).then(|| Fault { device: self.device.on_host(None), ..self.clone() })
     }
 
     pub(super) fn strikes(&self, origin: &dyn Origin, is_kernel: bool) -> Option<FaultKind> {

@@ -20,6 +20,8 @@ pub enum Command {
     Bench(BenchFlags),
     /// Say why a traced run took the time it did
     Report(ReportFlags),
+    /// Run ops for clients on other hosts
+    Worker(WorkerFlags),
     /// List the op types
     Ops(OpsFlags),
     /// List the devices
@@ -44,6 +46,12 @@ pub struct EngineFlags {
     /// Fix random fills and the order of simulated events
     #[arg(long, value_name = "N")]
     pub seed: Option<u64>,
+    /// Where the worker NAME listens, such as tcp/127.0.0.1:7447, or `simulated`; repeatable
+    #[arg(long, value_name = "NAME=ENDPOINT", value_parser = host)]
+    pub host: Vec<(String, String)>,
+    /// Allow tcp/ endpoints beyond loopback, with no encryption and no check of who connects
+    #[arg(long)]
+    pub insecure: bool,
 }
 
 #[derive(Args)]
@@ -64,9 +72,12 @@ pub struct LoadFlags {
     /// Override the net's type: simple, async_simple, dag, async_dag, async_scheduling or parallel
     #[arg(long = "type", value_name = "T")]
     pub net_type: Option<NetType>,
-    /// Put ops that name no device on `cpu` or `gpu:N`
+    /// Put ops that name no device on `cpu` or `gpu:N`, after `NAME/` for another host
     #[arg(long, value_name = "DEVICE")]
     pub place: Option<Device>,
+    /// Put the whole net on this host too, and spread the runs over those given; repeatable
+    #[arg(long, value_name = "NAME")]
+    pub replica: Vec<String>,
     /// Drop the waits that exist only because a name is reused, by giving each write its own buffer
     #[arg(long)]
     pub rename: bool,
@@ -157,6 +168,18 @@ pub struct ReportFlags {
 }
 
 #[derive(Args)]
+pub struct WorkerFlags {
+    /// The name that clients know it by
+    #[arg(long)]
+    pub name: String,
+    /// Where to listen; port 0 takes a free one. Beyond loopback it needs tls/ or --insecure
+    #[arg(long, value_name = "ENDPOINT", default_value = "tcp/127.0.0.1:7447")]
+    pub listen: String,
+    #[command(flatten)]
+    pub engine: EngineFlags,
+}
+
+#[derive(Args)]
 pub struct OpsFlags {
     /// Show only these types, with their arguments
     #[arg(value_name = "TYPE")]
@@ -178,6 +201,11 @@ pub struct DevicesFlags {
 fn count<T: TryFrom<u64>>(text: &str) -> Result<T, &'static str> {
     let count = text.parse::<u64>().ok().filter(|&count| count > 0);
     count.and_then(|count| count.try_into().ok()).ok_or("expected a whole number above 0")
+}
+
+fn host(text: &str) -> Result<(String, String), &'static str> {
+    let (name, endpoint) = text.split_once('=').ok_or("expected NAME=ENDPOINT, such as tower=tcp/127.0.0.1:7447")?;
+    Ok((name.into(), endpoint.into()))
 }
 
 fn seconds(text: &str) -> Result<Duration, &'static str> {

@@ -93,7 +93,8 @@ pub fn ops(flags: &OpsFlags, out: &mut impl Write) -> Outcome {
 
 pub fn devices(flags: &DevicesFlags, out: &mut impl Write) -> Outcome {
     let engine = engine_builder(&flags.engine, None)?.build().map_err(refused)?;
-    let (devices, no_cuda) = (engine.devices(), engine.why_no_cuda());
+    let (mut devices, no_cuda) = (engine.devices(), engine.why_no_cuda());
+    devices.extend(engine.block_on(engine.remote_devices()).map_err(refused)?);
     if flags.json {
         let devices = devices.iter().map(|info| {
             json!({ "device": info.device().to_string(), "description": info.description(), "simulated": info.is_simulated() })

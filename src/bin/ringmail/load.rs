@@ -25,6 +25,10 @@ pub fn engine_builder(flags: &EngineFlags, net_workers: Option<usize>) -> Outcom
     if let Some(seed) = flags.seed {
         builder = builder.seed(seed);
     }
+    if flags.insecure {
+        builder = builder.insecure(true);
+    }
+    builder = flags.host.iter().fold(builder, |builder, (name, endpoint)| builder.host(name, endpoint));
     Ok(if flags.virtual_time { builder.virtual_time(true) } else { builder })
 }
 
@@ -43,7 +47,7 @@ pub fn load_with<T>(
     let inputs = read_inputs(&flags.input)?;
     let engine = builder.build().map_err(refused)?;
 
-    let mut load = engine.load(graph).inputs(inputs.keys());
+    let mut load = engine.load(graph).inputs(inputs.keys()).replicas(&flags.replica);
     if let Some(path) = &flags.init {
         load = load.init(Graph::open(path).map_err(refused)?);
     }

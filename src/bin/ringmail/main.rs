@@ -11,6 +11,7 @@ mod run;
 mod summary;
 mod terminal;
 mod trace;
+mod worker;
 
 use std::io::{self, BufWriter, Write};
 use std::process::ExitCode;
@@ -33,6 +34,7 @@ fn execute(command: Command) -> Outcome {
         Command::Plan(flags) => plan::plan(&flags, out),
         Command::Bench(flags) => bench::bench(&flags, out),
         Command::Report(flags) => report::report(&flags, out),
+        Command::Worker(flags) => worker::worker(&flags, out),
         Command::Ops(flags) => list::ops(&flags, out),
         Command::Devices(flags) => list::devices(&flags, out),
     }?;

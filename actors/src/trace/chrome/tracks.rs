@@ -43,7 +43,7 @@ impl Tracks {
         of.iter_mut().flatten().for_each(|row| *row = in_order[*row as usize]);
 
         let track = |(device, is_awaited, row): (Device, bool, u32)| {
-            let kind = match (is_awaited, device.is_cpu()) {
+            let kind = match (is_awaited, device.gpu_index().is_none()) {
                 (true, _) => "awaiting",
                 (false, true) => "worker",
                 (false, false) => "stream",

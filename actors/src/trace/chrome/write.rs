@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::io::{self, Write};
 use std::sync::Arc;
 
-use ringmail_devices::Device;
+use ringmail_devices::{Device, DeviceInternals};
 use serde::Serialize;
 use serde_json::{Value, json};
 
@@ -15,7 +15,8 @@ use crate::trace::{Node, NodeKind, Recording, RunRecord, Span};
 const RUNS_PID: u64 = 1;
 
 fn pid(device: Device) -> u64 {
-    RUNS_PID + 1 + device.gpu_index().map_or(0, |index| u64::from(index) + 1)
+    let host = device.host_name().map_or(0, |host| 1_000_000 + 2000 * u64::from(host.number()));
+    host + RUNS_PID + 1 + device.gpu_index().map_or(0, |index| u64::from(index) + 1)
 }
 
 /// Writes a recording as Chrome trace JSON.

@@ -38,7 +38,10 @@ fn owned<'a>(names: impl IntoIterator<Item = &'a Arc<str>>) -> Vec<String> {
 /// Makes an op, and all inside it, one of the host that plans it.
 fn bring_home(def: &mut OpDef) {
     (def.host, def.device) = (None, def.device.map(|device| device.on_host(None)));
-    def.bodies_mut().iter_mut().flat_map(|body| &mut body.ops).for_each(bring_home);
+    for body in def.bodies_mut() {
+        body.device = body.device.map(|device| device.on_host(None));
+        body.ops.iter_mut().for_each(bring_home);
+    }
 }
 
 impl Part {

@@ -1,0 +1,94 @@
+//! A tensor that a worker keeps. To the client it is device memory like a GPU's.
+
+use std::any::Any;
+use std::sync::Arc;
+
+use ringmail_devices::{DType, Device, DeviceMemory, ErrorKind, Failure, Tensor, TensorInternals, Value};
+
+use crate::drive::{Driver, block_on};
+use crate::remote::dialer::{Dialer, about};
+use crate::remote::session::Session;
+use crate::remote::wire::message::{Answer, ToWorker, VersionId};
+use crate::workspace::{Entry, LastCheckpoint, Named};
+
+/// Dropping it lets the worker free the tensor.
+pub(super) struct Held {
+    pub dialer: Arc<Dialer>,
+    /// That of the session in which it was made. Under another, the worker no longer has it.
+    pub estate: Option<u64>,
+    pub version: VersionId,
+    pub device: Device,
+    pub driver: Driver,
+    pub checkpoint: Arc<LastCheckpoint>,
+}
+
+impl Held {
+    pub fn of(value: &Value) -> Option<&Held> {
+        (value.as_tensor()?.device_memory()? as &dyn Any).downcast_ref()
+    }
+
+    pub fn into_value(self, dtype: DType, shape: &[usize]) -> Result<Value, String> {
+        self.dialer.retain(self.version);
+        Tensor::on_device(dtype, shape, |_| Box::new(self)).map(Value::from).map_err(|error| error.to_string())
+    }
+
+    /// Whether the worker at the end of `session` has it.
+    fn is_at(&self, session: &Session) -> bool {
+        self.dialer.host == session.host && self.estate == session.estate()
+    }
+
+    async fn fetch(&self, dtype: DType, shape: &[usize]) -> Result<Tensor, Failure> {
+        let (host, advise) = (self.dialer.host, |failure| self.checkpoint.advise(failure, "the value"));
+        let session = self.dialer.session().await.map_err(advise)?;
+        if !self.is_at(&session) {
+            return Err(advise(about(host, ErrorKind::DeviceLost, "was restarted or cut off for too long")));
+        }
+        let request = session.new_request();
+        let fetched =
+            match session.ask(request, &ToWorker::Fetch { request, version: self.version }).await.map_err(advise)? {
+                (Answer::Value(form), body) => self.dialer.node.codecs.unpack(form, body),
+                _ => Err("it gave another answer".into()),
+            };
+        let checked = fetched.and_then(|value| {
+            let tensor = value.as_tensor().filter(|tensor| (tensor.dtype(), tensor.shape()) == (dtype, shape));
+            tensor.cloned().ok_or_else(|| format!("it gave {value:?}, expected {dtype}{shape:?}"))
+        });
+        checked.map_err(|why| about(host, ErrorKind::Op, format_args!("did not give the value: {why}")))
+    }
+}
+
+/// The id of a workspace version, if the worker at the end of `session` has it.
+pub(super) fn version_at(entry: &Entry, session: &Session) -> Option<VersionId> {
+    Held::of(&entry.value).filter(|held| held.is_at(session)).map(|held| held.version)
+}
+
+/// Fetches a workspace version that is only on some other worker, so that the client can send it to that of `session`.
+pub(super) async fn bring_near((name, entry): &Named, session: &Session) -> Result<(), Failure> {
+    let elsewhere =
+        Held::of(&entry.value).filter(|held| !held.is_at(session) && entry.resident_on(Device::CPU).is_none());
+    if let Some((held, tensor)) = elsewhere.zip(entry.value.as_tensor()) {
+        let copy = held.fetch(tensor.dtype(), tensor.shape()).await;
+        entry.keep_host_copy(copy.map(Value::from), name)?;
+    }
+    Ok(())
+}
+
+impl DeviceMemory for Held {
+    fn device(&self) -> Device {
+        self.device
+    }
+
+    fn read(&self, dtype: DType, shape: &[usize]) -> Result<Tensor, Failure> {
+        if !self.driver.may_block() {
+            let why = "has it, and under virtual time it cannot be fetched from inside the engine";
+            return Err(about(self.dialer.host, ErrorKind::Op, why));
+        }
+        block_on(self.driver.drive(self.fetch(dtype, shape)))
+    }
+}
+
+impl Drop for Held {
+    fn drop(&mut self) {
+        self.dialer.release(self.version);
+    }
+}

@@ -1,0 +1,82 @@
+//! Connections between hosts. A transport may lose, repeat or damage a frame; the link above it mends that.
+
+pub mod sim;
+#[cfg(feature = "cluster")]
+mod zenoh;
+
+use std::any::Any;
+use std::ops::Range;
+use std::sync::Arc;
+
+use ringmail_devices::{HostName, Tensor};
+
+use super::{ClusterSettings, Endpoint};
+
+/// Frames keep their order within a lane, and small ones overtake bulk ones.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Lane {
+    Small,
+    Bulk,
+}
+
+/// Some bytes of a tensor on the host, which are sent without being copied first.
+#[derive(Clone)]
+pub(super) struct Slice(pub Tensor, pub Range<usize>);
+
+impl AsRef<[u8]> for Slice {
+    fn as_ref(&self) -> &[u8] {
+        self.0.as_bytes().map_or(&[], |bytes| &bytes[self.1.clone()])
+    }
+}
+
+/// What a transport carries at one go: `bytes`, then `tail`.
+#[derive(Clone)]
+pub(super) struct Frame {
+    pub bytes: Vec<u8>,
+    pub tail: Option<Slice>,
+}
+
+impl Frame {
+    pub fn tail(&self) -> &[u8] {
+        self.tail.as_ref().map_or(&[], Slice::as_ref)
+    }
+
+    pub fn len(&self) -> usize {
+        self.bytes.len() + self.tail().len()
+    }
+}
+
+/// The sending end of a connection. Its calls neither block nor call back.
+pub(super) trait Pipe: Send + Sync {
+    fn send(&self, lane: Lane, frame: Frame);
+    fn close(&self);
+}
+
+/// The receiving end of a connection.
+pub(super) trait Inbox: Send + Sync {
+    /// Takes one frame, in pieces.
+    fn receive(self: Arc<Self>, frame: &[&[u8]]);
+    /// Hears that the connection could not be made or has ended, for good.
+    fn closed(self: Arc<Self>, why: String);
+}
+
+/// Gives a new connection its receiving end.
+pub(super) type Accept = Arc<dyn Fn(Arc<dyn Pipe>) -> Arc<dyn Inbox> + Send + Sync>;
+
+pub(super) trait Transport: Send + Sync {
+    /// Accepts connections until the second result is dropped. The first is the endpoint, with its port chosen.
+    fn listen(&self, name: HostName, at: &Endpoint, accept: Accept) -> Result<(Endpoint, Box<dyn Any + Send>), String>;
+    /// Starts to connect. The caller sends nothing until the other side has.
+    fn dial(&self, name: HostName, at: &Endpoint, accept: Accept);
+}
+
+/// The transport between real hosts.
+pub(super) fn real(settings: &ClusterSettings) -> Result<Arc<dyn Transport>, String> {
+    #[cfg(feature = "cluster")]
+    return Ok(Arc::new(zenoh::Zenoh::new(settings)?));
+    #[cfg(not(feature = "cluster"))]
+    {
+        let _ = settings;
+        Err("this build has no networking; turn on the feature `cluster` of ringmail".into())
+    }
+}

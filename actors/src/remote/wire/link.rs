@@ -1,0 +1,283 @@
+//! Messages over one connection: each arrives whole and once, or the link closes.
+//!
+//! Frames are numbered in each lane, and kept until they are acknowledged. Only a window of them is out at a time, so a
+//! slow receiver holds the sender back. While any is out, the sender probes now and then; a receiver that sees a gap
+//! asks for the rest again, and a peer that says nothing for the timeout is given up. An idle link sends nothing.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU32, AtomicU64};
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use ringmail_devices::{Tensor, TensorInternals};
+use serde::Serialize;
+
+use super::frame::{HEADER_BYTES, Header, Kind, Reader, Unreadable, VERSION};
+use super::pieces::{Cutter, Joiner, LARGEST_FRAME, SMALL_BYTES};
+use super::{Body, LARGEST_HEAD, encode};
+use crate::remote::Node;
+use crate::remote::transport::{Frame, Inbox, Lane, Pipe};
+
+const LANES: [Lane; 2] = [Lane::Small, Lane::Bulk];
+/// How many bytes of each lane may be unacknowledged.
+const WINDOWS: [usize; 2] = [256 << 10, 8 << 20];
+/// Silence is counted in probes, not in time, so that a host which was itself held up does not blame its peers.
+const PROBES_PER_TIMEOUT: u32 = 20;
+
+/// On whose behalf a message is sent.
+pub(in crate::remote) trait Errand: Send + Sync {
+    /// Whether what is left of the message need not be sent.
+    fn is_called_off(&self) -> bool;
+    /// Hears that the link closed before the message was acknowledged.
+    fn undelivered(&self, why: &str) {
+        let _ = why;
+    }
+}
+
+/// Takes what a link receives.
+pub(in crate::remote) trait Handler: Send + Sync {
+    /// The error says why the head makes no sense.
+    fn message(self: Arc<Self>, head: &[u8], body: Body) -> Result<(), String>;
+    fn closed(self: Arc<Self>, why: &str);
+}
+
+#[derive(Default)]
+struct Outbound {
+    cutter: Cutter,
+    unacknowledged: VecDeque<(Frame, Option<Arc<dyn Errand>>)>,
+    /// The number of the first of those.
+    first: u64,
+    bytes_out: usize,
+}
+
+#[derive(Default)]
+struct Inbound {
+    joiner: Joiner,
+    bytes_since_ack: usize,
+    /// Whether the frames from the present gap on have been asked for.
+    has_asked: bool,
+}
+
+pub(in crate::remote) struct Link {
+    node: Arc<Node>,
+    pipe: Arc<dyn Pipe>,
+    /// Zero on the calling side, until the worker has spoken.
+    session: AtomicU64,
+    handler: Mutex<Option<Arc<dyn Handler>>>,
+    outbound: [Mutex<Outbound>; 2],
+    inbound: [Mutex<Inbound>; 2],
+    received: [AtomicU64; 2],
+    is_probing: AtomicBool,
+    unanswered_probes: AtomicU32,
+    closure: std::sync::OnceLock<String>,
+}
+
+impl Link {
+    pub fn new(node: Arc<Node>, pipe: Arc<dyn Pipe>, session: u64) -> Arc<Link> {
+        let (handler, outbound, inbound, received, is_probing, unanswered_probes, closure) = Default::default();
+        let session = AtomicU64::new(session);
+        Arc::new(Link {
+            node,
+            pipe,
+            session,
+            handler,
+            outbound,
+            inbound,
+            received,
+            is_probing,
+            unanswered_probes,
+            closure,
+        })
+    }
+
+    /// The link keeps its handler until it closes.
+    pub fn serve(&self, handler: Arc<dyn Handler>) {
+        *self.handler.lock() = Some(handler);
+    }
+
+    pub fn session(&self) -> u64 {
+        self.session.load(Relaxed)
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.closure.get().is_some()
+    }
+
+    /// Queues a message with no tensor.
+    pub fn tell(self: &Arc<Self>, message: &impl Serialize) {
+        if let Err(why) = self.send(message, None, None) {
+            self.close_soon(why);
+        }
+    }
+
+    /// Queues a message. One of a few kilobytes keeps its order among its like, and may overtake larger ones.
+    pub fn send(
+        self: &Arc<Self>,
+        message: &impl Serialize,
+        body: Option<Tensor>,
+        errand: Option<Arc<dyn Errand>>,
+    ) -> Result<(), String> {
+        let head = encode(message)?;
+        if head.len() > LARGEST_HEAD {
+            return Err(format!("a message has {} bytes, expected at most {LARGEST_HEAD}", head.len()));
+        }
+        let is_small = head.len() + body.as_ref().map_or(0, Tensor::byte_len) <= SMALL_BYTES;
+        let lane = if is_small { Lane::Small } else { Lane::Bulk };
+        let mut outbound = self.outbound[lane as usize].lock();
+        if let Some(why) = self.closure.get() {
+            drop(outbound);
+            errand.iter().for_each(|errand| errand.undelivered(why));
+            return Ok(());
+        }
+        outbound.cutter.push(head, body, errand);
+        self.pump(lane, &mut outbound);
+        drop(outbound);
+        self.keep_probing();
+        Ok(())
+    }
+
+    fn transmit(&self, kind: Kind, lane: Lane, number: u64, frame: Option<Frame>) {
+        let mut frame = frame.unwrap_or_else(|| Frame { bytes: vec![0; HEADER_BYTES], tail: None });
+        let acks = self.received.each_ref().map(|count| count.load(Relaxed));
+        Header { kind, lane, session: self.session(), number, acks }.write(&mut frame);
+        // A probe must stay behind the frames that it asks about.
+        self.pipe.send(if matches!(kind, Kind::Data | Kind::Probe) { lane } else { Lane::Small }, frame);
+    }
+
+    fn pump(&self, lane: Lane, outbound: &mut Outbound) {
+        while outbound.bytes_out < WINDOWS[lane as usize]
+            && let Some((frame, errand)) = outbound.cutter.next()
+        {
+            self.transmit(Kind::Data, lane, outbound.first + outbound.unacknowledged.len() as u64, Some(frame.clone()));
+            outbound.bytes_out += frame.len();
+            outbound.unacknowledged.push_back((frame, errand));
+        }
+    }
+
+    fn keep_probing(self: &Arc<Self>) {
+        if !self.is_probing.swap(true, SeqCst) {
+            let link = self.clone();
+            self.node.clock.after(self.node.settings.timeout() / PROBES_PER_TIMEOUT, move || link.probe());
+        }
+    }
+
+    fn probe(self: &Arc<Self>) {
+        // A sender that saw this set has already put its frame where the check below finds it.
+        self.is_probing.store(false, SeqCst);
+        if self.outbound.iter().all(|lane| lane.lock().unacknowledged.is_empty()) {
+            return;
+        }
+        if self.unanswered_probes.fetch_add(1, Relaxed) >= PROBES_PER_TIMEOUT {
+            return self.close(&format!("it did not answer for {:?}", self.node.settings.timeout()));
+        }
+        for (lane, outbound) in LANES.into_iter().zip(&self.outbound) {
+            let outbound = outbound.lock();
+            if lane == Lane::Small || !outbound.unacknowledged.is_empty() {
+                self.transmit(Kind::Probe, lane, outbound.first + outbound.unacknowledged.len() as u64, None);
+            }
+        }
+        self.keep_probing();
+    }
+
+    fn take_acks(&self, header: &Header) {
+        for lane in LANES {
+            let mut outbound = self.outbound[lane as usize].lock();
+            let count =
+                header.acks[lane as usize].saturating_sub(outbound.first).min(outbound.unacknowledged.len() as u64);
+            // An errand may hold the last of a run, so it is dropped outside the lock.
+            let delivered: smallvec::SmallVec<[_; 4]> = outbound.unacknowledged.drain(..count as usize).collect();
+            outbound.first += count;
+            outbound.bytes_out -= delivered.iter().map(|(frame, _)| frame.len()).sum::<usize>();
+            if header.kind == Kind::Resend && header.lane == lane && header.acks[lane as usize] == outbound.first {
+                for ((frame, _), number) in outbound.unacknowledged.iter().zip(outbound.first..) {
+                    self.transmit(Kind::Data, lane, number, Some(frame.clone()));
+                }
+            }
+            self.pump(lane, &mut outbound);
+            drop(outbound);
+        }
+    }
+
+    /// Gives the message that a frame of data completes, and answers the frame if that is due.
+    fn take_data(&self, header: &Header, payload: &mut Reader<'_>) -> Result<Option<(Vec<u8>, Body)>, String> {
+        let (lane, received) = (header.lane, &self.received[header.lane as usize]);
+        let mut inbound = self.inbound[lane as usize].lock();
+        let (expected, is_probe) = (received.load(Relaxed), header.kind == Kind::Probe);
+        if header.number > expected {
+            if !std::mem::replace(&mut inbound.has_asked, true) || is_probe {
+                self.transmit(Kind::Resend, lane, 0, None);
+            }
+            return Ok(None);
+        }
+        let (mut message, mut is_ack_due) = (Ok(None), is_probe);
+        if !is_probe && header.number == expected {
+            received.store(expected + 1, Relaxed);
+            inbound.has_asked = false;
+            inbound.bytes_since_ack += HEADER_BYTES + payload.len();
+            message = inbound.joiner.take(payload, &self.node.memory, self.node.settings.max_blob_mb);
+            // The sender keeps a large tensor until its last piece is acknowledged.
+            let frees_tensor = lane == Lane::Bulk && matches!(message, Ok(Some(_)));
+            is_ack_due = frees_tensor || inbound.bytes_since_ack >= WINDOWS[lane as usize] / 4;
+        }
+        if is_ack_due {
+            inbound.bytes_since_ack = 0;
+            self.transmit(Kind::Ack, lane, 0, None);
+        }
+        message
+    }
+
+    /// Closes the link for good, and tells its handler and the errands that it leaves undone.
+    pub fn close(&self, why: &str) {
+        if self.closure.set(why.into()).is_err() {
+            return;
+        }
+        self.pipe.close();
+        for (outbound, inbound) in self.outbound.iter().zip(&self.inbound) {
+            let Outbound { cutter, unacknowledged, .. } = std::mem::take(&mut *outbound.lock());
+            let queued = cutter.queue.into_iter().map(|message| message.errand);
+            let errands = unacknowledged.into_iter().map(|(_, errand)| errand).chain(queued);
+            errands.flatten().for_each(|errand| errand.undelivered(why));
+            inbound.lock().joiner = Joiner::default();
+        }
+        let handler = self.handler.lock().take();
+        handler.into_iter().for_each(|handler| handler.closed(why));
+    }
+
+    /// For callers that may hold a lock which the handler takes.
+    fn close_soon(self: &Arc<Self>, why: String) {
+        let link = self.clone();
+        self.node.clock.after(Duration::ZERO, move || link.close(&why));
+    }
+}
+
+impl Inbox for Link {
+    fn receive(self: Arc<Self>, frame: &[&[u8]]) {
+        let mut payload = Reader::new(frame);
+        let header = match Header::read(&mut payload) {
+            Ok(header) if payload.len() <= LARGEST_FRAME => header,
+            Err(Unreadable::OtherVersion(version)) if self.session() == 0 => {
+                return self.close(&format!("it speaks version {version} of the wire format, expected {VERSION}"));
+            }
+            _ => return tracing::debug!("dropped a damaged frame"),
+        };
+        let session = self.session.compare_exchange(0, header.session, Relaxed, Relaxed);
+        if session.is_err_and(|known| known != header.session) || self.is_closed() {
+            return;
+        }
+        self.unanswered_probes.store(0, Relaxed);
+        self.take_acks(&header);
+        if matches!(header.kind, Kind::Data | Kind::Probe) {
+            let handled = self.take_data(&header, &mut payload).and_then(|message| {
+                let handler = self.handler.lock().clone();
+                handler.zip(message).map_or(Ok(()), |(handler, (head, body))| handler.message(&head, body))
+            });
+            handled.unwrap_or_else(|why| tracing::warn!("dropped a message that makes no sense: {why}"));
+        }
+    }
+
+    fn closed(self: Arc<Self>, why: String) {
+        self.close_soon(why);
+    }
+}

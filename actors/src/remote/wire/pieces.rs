@@ -1,0 +1,180 @@
+//! Cuts messages into pieces of a frame each, and puts them together again.
+//!
+//! A message is a head, in bincode, and perhaps a tensor, whose bytes follow as they are.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+
+use bincode::config::standard;
+use ringmail_devices::{BufferPool, Tensor, TensorInternals, element_count};
+use serde::{Deserialize, Serialize};
+
+use super::frame::{HEADER_BYTES, Reader};
+use super::values::{Body, Layout};
+use super::{Errand, LARGEST_HEAD};
+use crate::remote::transport::{Frame, Slice};
+
+const PIECE_BYTES: usize = 512 << 10;
+/// A larger message goes in the bulk lane.
+pub(super) const SMALL_BYTES: usize = 16 << 10;
+const LARGEST_LABEL: usize = 4096;
+pub(in crate::remote) const LARGEST_FRAME: usize = HEADER_BYTES + LARGEST_LABEL + PIECE_BYTES;
+/// The most messages that may be under way in one lane.
+const MOST_OPEN: usize = 16;
+
+/// Leads each piece.
+#[derive(Serialize, Deserialize)]
+enum Label {
+    First { message: u64, head_bytes: u64, body: Option<Layout> },
+    More(u64),
+    CalledOff(u64),
+}
+
+pub(super) struct Outgoing {
+    id: u64,
+    head: Vec<u8>,
+    body: Option<Tensor>,
+    sent: usize,
+    pub errand: Option<Arc<dyn Errand>>,
+}
+
+impl Outgoing {
+    fn left(&self) -> usize {
+        self.head.len() + self.body.as_ref().map_or(0, Tensor::byte_len) - self.sent
+    }
+
+    fn next_piece(&mut self) -> Frame {
+        let (start, count, head_bytes) = (self.sent, self.left().min(PIECE_BYTES), self.head.len());
+        let label = match start {
+            0 => Label::First {
+                message: self.id,
+                head_bytes: head_bytes as u64,
+                body: self.body.as_ref().map(Layout::of),
+            },
+            _ => Label::More(self.id),
+        };
+        self.sent += count;
+        let mut frame = labelled(&label, count.min(SMALL_BYTES));
+        frame.bytes.extend_from_slice(&self.head[start.min(head_bytes)..self.sent.min(head_bytes)]);
+        let in_body = start.saturating_sub(head_bytes)..self.sent.saturating_sub(head_bytes);
+        match self.body.clone().map(|body| Slice(body, in_body)) {
+            // A copy lets the tensor go at once, and is cheaper than a second buffer.
+            Some(tail) if tail.1.len() <= SMALL_BYTES => frame.bytes.extend_from_slice(tail.as_ref()),
+            tail => frame.tail = tail,
+        }
+        frame
+    }
+}
+
+fn labelled(label: &Label, room: usize) -> Frame {
+    let mut bytes = Vec::with_capacity(2 * HEADER_BYTES + room);
+    bytes.resize(HEADER_BYTES, 0);
+    bincode::serde::encode_into_std_write(label, &mut bytes, standard()).expect("numbers can be written to memory");
+    Frame { bytes, tail: None }
+}
+
+/// The messages that wait for room in one lane.
+#[derive(Default)]
+pub(super) struct Cutter {
+    pub queue: VecDeque<Outgoing>,
+    messages: u64,
+    pieces: u64,
+}
+
+impl Cutter {
+    pub fn push(&mut self, head: Vec<u8>, body: Option<Tensor>, errand: Option<Arc<dyn Errand>>) {
+        self.messages += 1;
+        self.queue.push_back(Outgoing { id: self.messages, head, body, sent: 0, errand });
+    }
+
+    /// The next piece, with the errand of its message.
+    ///
+    /// Behind a message of many pieces, every other turn goes to the one that is nearest its end, so that a huge tensor
+    /// holds up neither the others nor itself for long.
+    pub fn next(&mut self) -> Option<(Frame, Option<Arc<dyn Errand>>)> {
+        self.pieces += 1;
+        let mut chosen = 0;
+        if self.pieces.is_multiple_of(2) && self.queue.front()?.left() > PIECE_BYTES {
+            // Messages only move up the queue, so the open ones stay among these.
+            chosen = (0..self.queue.len().min(MOST_OPEN)).min_by_key(|&place| self.queue[place].left())?;
+        }
+        let message = self.queue.get_mut(chosen)?;
+        if message.errand.as_ref().is_some_and(|errand| errand.is_called_off()) {
+            return Some((labelled(&Label::CalledOff(self.queue.remove(chosen)?.id), 0), None));
+        }
+        let piece = (message.next_piece(), message.errand.clone());
+        if message.left() == 0 {
+            self.queue.remove(chosen);
+        }
+        Some(piece)
+    }
+}
+
+struct Incoming {
+    head: Vec<u8>,
+    head_bytes: usize,
+    body: Body,
+    filled: usize,
+}
+
+/// The messages of one lane that have not come whole yet.
+#[derive(Default)]
+pub(super) struct Joiner(BTreeMap<u64, Incoming>);
+
+fn allocate(layout: &Layout, memory: &BufferPool, most_mb: usize) -> Result<Tensor, String> {
+    let (dtype, shape) = layout.parts()?;
+    let bytes = element_count(&shape).map_err(|error| error.to_string())?.saturating_mul(dtype.size());
+    if bytes > most_mb.saturating_mul(1 << 20) {
+        return Err(format!("{dtype}{shape:?} is over the receiver's limit of {most_mb} MB, `cluster.max_blob_mb`"));
+    }
+    memory.tensor(dtype, &shape).map_err(|error| error.to_string())
+}
+
+impl Joiner {
+    /// Takes a piece, and gives the message that it completes. An error drops that message alone.
+    ///
+    /// A message whose tensor is refused counts as complete with its head, and its other pieces are ignored.
+    pub fn take(
+        &mut self,
+        piece: &mut Reader<'_>,
+        memory: &BufferPool,
+        most_mb: usize,
+    ) -> Result<Option<(Vec<u8>, Body)>, String> {
+        let label = bincode::serde::decode_from_std_read(piece, standard().with_limit::<LARGEST_LABEL>());
+        let (id, mut message) = match label.map_err(|error| error.to_string())? {
+            Label::First { head_bytes, .. } if head_bytes > LARGEST_HEAD as u64 => {
+                return Err(format!("it claims {head_bytes} bytes, expected at most {LARGEST_HEAD}"));
+            }
+            Label::First { message, head_bytes, body } => {
+                let body = body.map(|layout| allocate(&layout, memory, most_mb)).transpose();
+                (message, Incoming { head: Vec::new(), head_bytes: head_bytes as usize, body, filled: 0 })
+            }
+            Label::More(id) => match self.0.remove(&id) {
+                Some(message) => (id, message),
+                None => return Ok(None),
+            },
+            Label::CalledOff(id) => {
+                self.0.remove(&id);
+                return Ok(None);
+            }
+        };
+        piece.pass(message.head_bytes - message.head.len(), |_, bytes| message.head.extend_from_slice(bytes));
+        let mut is_whole = message.head.len() == message.head_bytes;
+        if let Ok(Some(tensor)) = &mut message.body {
+            let target = tensor.as_mut_bytes().map_err(|error| error.to_string())?;
+            message.filled += piece.fill(&mut target[message.filled..]);
+            is_whole &= message.filled == target.len();
+        }
+        if message.body.is_ok() && piece.len() > 0 {
+            return Err(format!("it is {} bytes longer than it claims", piece.len()));
+        }
+        if is_whole {
+            return Ok(Some((message.head, message.body)));
+        }
+        if self.0.len() >= MOST_OPEN {
+            return Err(format!("more than {MOST_OPEN} messages are unfinished"));
+        }
+        self.0.insert(id, message);
+        Ok(None)
+    }
+}

@@ -1,0 +1,151 @@
+//! What a link and a worker make of input that no ringmail would send.
+
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use ringmail_devices::{BufferPool, Clock, DType, Tensor};
+use ringmail_graph::{Net, Plan, Request};
+use ringmail_ops::{Registry, mix_seed};
+
+use super::frame::{HEADER_BYTES, Header, Kind};
+use super::message::{Layout, ToWorker};
+use super::part::{Options, WirePart};
+use super::{Body, Handler, Link, decode, encode};
+use crate::remote::transport::{Accept, Frame, Inbox, Lane, Pipe, Transport};
+use crate::remote::{ClusterSettings, Endpoint, Node};
+
+/// Keeps what a link sends, what it delivers and why it closed.
+#[derive(Default)]
+struct Tap {
+    frames: Mutex<Vec<Frame>>,
+    messages: Mutex<Vec<(String, Body)>>,
+    closure: Mutex<String>,
+}
+
+impl Pipe for Tap {
+    fn send(&self, _: Lane, frame: Frame) {
+        self.frames.lock().push(frame);
+    }
+
+    fn close(&self) {}
+}
+
+impl Handler for Tap {
+    fn message(self: Arc<Self>, head: &[u8], body: Body) -> Result<(), String> {
+        self.messages.lock().push((decode(head)?, body));
+        Ok(())
+    }
+
+    fn closed(self: Arc<Self>, why: &str) {
+        *self.closure.lock() = why.into();
+    }
+}
+
+impl Transport for Tap {
+    fn listen(
+        &self,
+        _: ringmail_devices::HostName,
+        _: &Endpoint,
+        _: Accept,
+    ) -> Result<(Endpoint, Box<dyn std::any::Any + Send>), String> {
+        Err("a tap has no network".into())
+    }
+
+    fn dial(&self, _: ringmail_devices::HostName, _: &Endpoint, _: Accept) {}
+}
+
+fn link(session: u64) -> (Arc<Link>, Arc<Tap>) {
+    let (tap, (codecs, id_key, ids)) = (Arc::new(Tap::default()), Default::default());
+    let (settings, clock, memory) = (ClusterSettings::default(), Clock::new(true), BufferPool::new(0));
+    let link = Link::new(
+        Arc::new(Node { settings, codecs, transport: tap.clone(), clock, memory, id_key, ids }),
+        tap.clone(),
+        session,
+    );
+    link.serve(tap.clone());
+    (link, tap)
+}
+
+fn pass(from: &Tap, to: &Arc<Link>) -> usize {
+    let frames = std::mem::take(&mut *from.frames.lock());
+    frames.iter().for_each(|frame| to.clone().receive(&[&frame.bytes, frame.tail()]));
+    frames.iter().map(Frame::len).sum()
+}
+
+#[test]
+fn a_receiver_that_does_not_answer_holds_the_sender_back() {
+    let ((sender, sent), (receiver, received)) = (link(7), link(7));
+    let tensor = Tensor::zeros(DType::U8, [20 << 20]).unwrap();
+    sender.send(&"large", Some(tensor.clone()), None).unwrap();
+    sender.tell(&"small");
+    assert!(pass(&sent, &receiver) < 9 << 20);
+    while pass(&received, &sender) + pass(&sent, &receiver) > 0 {}
+    assert_eq!(*received.messages.lock(), [("small".into(), Ok(None)), ("large".into(), Ok(Some(tensor)))]);
+}
+
+#[test]
+fn another_version_is_refused_and_another_session_is_ignored() {
+    let ((sender, sent), (fresh, told), (other, ignoring)) = (link(7), link(0), link(8));
+    sender.tell(&"hello");
+    let mut frame = sent.frames.lock()[0].bytes.clone();
+    other.receive(&[&frame]);
+    assert!(ignoring.messages.lock().is_empty());
+    assert_eq!(frame[..6], *b"RING\x01\x00");
+    frame[4] = 2;
+    fresh.receive(&[&frame]);
+    assert_eq!(*told.closure.lock(), "it speaks version 2 of the wire format, expected 1");
+}
+
+#[test]
+fn a_senseless_message_in_a_sound_frame_is_dropped_alone() {
+    let (receiver, received) = link(7);
+    // A first piece: its message, the size of its head and its tensor, and then the head.
+    let piece = |head_bytes: u64, body: Option<Layout>, rest: &[u8]| {
+        [&encode(&(0u32, 1u64, head_bytes, body)).unwrap(), rest].concat()
+    };
+    let mut payloads = vec![
+        piece(u64::MAX, None, &[]),
+        piece(1, None, &[0, 0, 0]),
+        piece(9, None, &[253, 0, 0, 0, 0, 0, 0, 0, 64]),
+        piece(1, Some(Layout::new(DType::F32, &[usize::MAX, 2])), &[0]),
+        piece(1, Some(Layout::new(DType::F32, &[1 << 40])), &[0]),
+        piece(1, Some(Layout::new(DType::String, &[1])), &[0; 25]),
+    ];
+    payloads.extend((0..500).map(|seed| (0..seed % 40).map(|at| (mix_seed(seed, at) % 260) as u8 % 7).collect()));
+    payloads.push(piece(3, None, b"\x02ok"));
+    for (payload, number) in payloads.iter().zip(0..) {
+        let mut frame = Frame { bytes: [&[0; HEADER_BYTES], &payload[..]].concat(), tail: None };
+        Header { kind: Kind::Data, lane: Lane::Small, session: 7, number, acks: [u64::MAX; 2] }.write(&mut frame);
+        receiver.clone().receive(&[&frame.bytes]);
+    }
+    let messages = received.messages.lock();
+    assert!(messages[0].1.as_ref().unwrap_err().contains("too large"));
+    assert!(messages[1].1.as_ref().unwrap_err().contains("over the receiver's limit"));
+    assert_eq!((messages.last(), receiver.is_closed()), (Some(&("ok".into(), Ok(None))), false));
+}
+
+#[test]
+fn a_part_with_any_byte_changed_is_planned_or_refused() {
+    let text = "
+        op { type: 'Add' input: ['x', 's'] output: 's' device_option { node_name: 'a' device_type: 1 } }
+        op { type: 'Spin' control_input: 's' output: 't' }
+        op { type: 'If' input: 'c' control_input: 't' device_option { node_name: 'a' } arg { name: 'then_net' n {
+            op { type: 'Mul' input: ['w', 's'] output: 'x' } } } }
+        op { type: 'Relu' input: 'x' output: 'y' device_option { node_name: 'b' } }";
+    let (net, registry): (Net, _) = (ringmail_graph::import::read_net(text.as_bytes()).unwrap(), Registry::builtin());
+    let request = Request { workspace: ["s".into(), "w".into()].into(), ..Request::default() };
+    let plan = Plan::new(net.into(), &registry, &request).unwrap();
+    let options = Options { is_init: false, max_parallel_ops: None, endpoints: vec!["simulated".into()] };
+    let part = Box::new(WirePart::new(&plan.workers[0], &plan.program.net, options).unwrap());
+    let (bytes, mut planned) = (encode(&ToWorker::Load { request: 1, part }).unwrap(), [0, 0]);
+    for (at, value) in (0..bytes.len()).flat_map(|at| [0, 1, 2, 9, b's', 251].map(|value| (at, value))) {
+        let mut changed = bytes.clone();
+        changed[at] = value;
+        if let Ok(ToWorker::Load { part, .. }) = decode(&changed)
+            && let Ok((part, whole, _)) = part.read("a".parse().unwrap(), &registry)
+        {
+            planned[usize::from(part.plan(&whole.into(), &registry).is_ok())] += 1;
+        }
+    }
+    assert!(planned.iter().all(|&count| count > 20), "{planned:?}");
+}

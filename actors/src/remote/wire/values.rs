@@ -1,0 +1,176 @@
+//! Blobs as they cross: tensors of numbers as they are, and anything else through a codec.
+
+use std::any::Any;
+use std::sync::Arc;
+
+use ringmail_devices::{DType, Tensor, Value, ValueInternals};
+use ringmail_ops::exec::panic_message;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::{decode, encode};
+
+/// A type's place here is its number on the wire.
+const TYPES: [DType; 14] = {
+    use DType::*;
+    [F32, F64, F16, BF16, I8, I16, I32, I64, U8, U16, U32, U64, Bool, String]
+};
+const MOST_DIMENSIONS: usize = 256;
+
+// Tensors' bytes are sent as they are.
+const _: () = assert!(cfg!(target_endian = "little"));
+
+/// The tensor that came with a message, or why it was refused.
+pub(in crate::remote) type Body = Result<Option<Tensor>, String>;
+/// Names a value by its content.
+pub(in crate::remote) type Digest = [u8; 32];
+
+/// A tensor's type and shape.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(in crate::remote) struct Layout {
+    dtype: u8,
+    shape: Vec<u64>,
+}
+
+impl Layout {
+    pub fn of(tensor: &Tensor) -> Layout {
+        Layout::new(tensor.dtype(), tensor.shape())
+    }
+
+    pub fn new(dtype: DType, shape: &[usize]) -> Layout {
+        let dtype = TYPES.iter().position(|&known| known == dtype).map_or(u8::MAX, |number| number as u8);
+        Layout { dtype, shape: shape.iter().map(|&dim| dim as u64).collect() }
+    }
+
+    pub fn parts(&self) -> Result<(DType, Vec<usize>), String> {
+        let dtype =
+            TYPES.get(usize::from(self.dtype)).ok_or_else(|| format!("{} is not an element type", self.dtype))?;
+        let shape = self.shape.iter().map(|&dim| usize::try_from(dim).map_err(|error| error.to_string()));
+        Ok((*dtype, shape.collect::<Result<_, _>>()?))
+    }
+}
+
+/// What a message's tensor stands for.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(in crate::remote) enum Form {
+    Unset,
+    Numbers,
+    /// The tensor holds the bincode of a shape and its strings.
+    Strings,
+    /// The tensor holds the bincode of a Rust value, by the codec of this name.
+    Coded(String),
+}
+
+/// A blob that is ready to cross.
+#[derive(Clone)]
+pub(in crate::remote) struct Cargo {
+    pub form: Form,
+    pub tensor: Option<Tensor>,
+}
+
+impl Cargo {
+    pub fn digest(&self) -> Digest {
+        let mut hasher = blake3::Hasher::new();
+        hasher.update(&encode(&(&self.form, self.tensor.as_ref().map(Layout::of))).unwrap_or_default());
+        hasher.update(self.tensor.as_ref().and_then(|tensor| tensor.as_bytes().ok()).unwrap_or_default());
+        hasher.finalize().into()
+    }
+}
+
+type Encoded = Result<Vec<u8>, String>;
+
+struct Codec {
+    name: String,
+    /// Gives `None` for a value of another type.
+    encode: fn(&Value) -> Option<Encoded>,
+    decode: fn(&[u8]) -> Result<Value, String>,
+}
+
+/// The Rust types that may cross between hosts.
+#[derive(Clone, Default)]
+pub struct Codecs(Vec<Arc<Codec>>);
+
+/// A codec is users' code.
+fn guarded<T>(work: impl FnOnce() -> Result<T, String>) -> Result<T, String> {
+    std::panic::catch_unwind(std::panic::AssertUnwindSafe(work))
+        .unwrap_or_else(|panic| Err(format!("its codec panicked: {}", panic_message(&*panic))))
+}
+
+impl Codecs {
+    /// Adds a type, or replaces the codec of this name.
+    pub fn add<T: Serialize + DeserializeOwned + Any + Send + Sync>(&mut self, name: String) {
+        self.0.retain(|codec| codec.name != name);
+        let (encode, decode) =
+            (|value: &Value| value.get::<T>().map(encode), |bytes: &[u8]| decode::<T>(bytes).map(Value::new));
+        self.0.push(Arc::new(Codec { name, encode, decode }));
+    }
+
+    /// A tensor must be on the host.
+    pub(in crate::remote) fn pack(&self, value: &Value) -> Result<Cargo, String> {
+        let coded = |form, bytes: Vec<u8>| Cargo { form, tensor: Some(bytes.into()) };
+        match value.as_tensor() {
+            None if !value.is_set() => Ok(Cargo { form: Form::Unset, tensor: None }),
+            None => guarded(|| {
+                let found = self.0.iter().find_map(|codec| Some((codec, (codec.encode)(value)?)));
+                let (codec, bytes) = found.ok_or_else(|| {
+                    format!("it holds {}, which has no codec; add one with `EngineBuilder::codec`", value.type_name())
+                })?;
+                Ok(coded(Form::Coded(codec.name.clone()), bytes?))
+            }),
+            Some(tensor) if tensor.shape().len() > MOST_DIMENSIONS => {
+                Err(format!("it has {} dimensions, expected at most {MOST_DIMENSIONS}", tensor.shape().len()))
+            }
+            Some(tensor) if tensor.dtype() == DType::String => {
+                let strings = tensor.as_slice::<String>().map_err(|error| error.to_string())?;
+                Ok(coded(Form::Strings, encode(&(tensor.shape(), strings))?))
+            }
+            Some(tensor) => {
+                tensor.as_bytes().map_err(|error| error.to_string())?;
+                Ok(Cargo { form: Form::Numbers, tensor: Some(tensor.clone()) })
+            }
+        }
+    }
+
+    pub(in crate::remote) fn unpack(&self, form: Form, body: Body) -> Result<Value, String> {
+        let Some(tensor) = body? else {
+            return if matches!(form, Form::Unset) { Ok(Value::UNSET) } else { Err("it came with no tensor".into()) };
+        };
+        let bytes = tensor.as_bytes().map_err(|error| error.to_string())?;
+        match form {
+            Form::Unset => Err("it is unset, but came with a tensor".into()),
+            Form::Numbers => Ok(tensor.into()),
+            Form::Strings => {
+                let (shape, strings): (Vec<usize>, Vec<String>) = decode(bytes)?;
+                Tensor::new(shape, strings).map(Value::from).map_err(|error| error.to_string())
+            }
+            Form::Coded(name) => match self.0.iter().find(|codec| codec.name == name) {
+                Some(codec) => guarded(|| (codec.decode)(bytes)).map_err(|why| format!("it is no `{name}`: {why}")),
+                None => Err(format!("the receiver has no codec `{name}`; add it with `EngineBuilder::codec`")),
+            },
+        }
+    }
+}
+
+/// A tensor inside a message's head.
+#[derive(Serialize, Deserialize)]
+pub(in crate::remote) struct Inline(Form, Layout, serde_bytes::ByteBuf);
+
+impl Inline {
+    pub fn new(tensor: &Tensor) -> Result<Inline, String> {
+        let Cargo { form, tensor } = Codecs::default().pack(&tensor.clone().into())?;
+        let tensor = tensor.expect("a tensor is packed as one");
+        Ok(Inline(form, Layout::of(&tensor), tensor.as_bytes().map_err(|error| error.to_string())?.to_vec().into()))
+    }
+
+    pub fn into_tensor(self) -> Result<Tensor, String> {
+        let (Inline(form, layout, bytes), text) = (self, |error: ringmail_devices::TensorError| error.to_string());
+        let (dtype, shape) = layout.parts()?;
+        if ringmail_devices::element_count(&shape).map_err(text)?.checked_mul(dtype.size()) != Some(bytes.len()) {
+            return Err(format!("{} bytes do not make {dtype}{shape:?}", bytes.len()));
+        }
+        let mut tensor = Tensor::zeros(dtype, shape).map_err(text)?;
+        tensor.as_mut_bytes().map_err(text)?.copy_from_slice(&bytes);
+        let value = Codecs::default().unpack(form, Ok(Some(tensor)))?;
+        value.try_into_inner().map_err(|_| "expected a tensor".into())
+    }
+}

@@ -1,0 +1,221 @@
+//! One run of a part on a worker.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use ringmail_devices::{ErrorKind, Failure, HostName, Value};
+use ringmail_graph::plan::hosts::Courier;
+use ringmail_ops::OpResult;
+use ringmail_ops::exec::Started;
+use tokio::sync::oneshot;
+
+use super::guest::Guest;
+use super::parts::{BoundPart, bad_request};
+use crate::admission::Priority;
+use crate::caller::Limits;
+use crate::cancel::{CancelToken, cancelled};
+use crate::loaded::RunRequest;
+use crate::remote::arrivals::Blobs;
+use crate::remote::dialer::about;
+use crate::remote::wire::message::{Address, Ended, Layout, Start, ToCaller, ToWorker, WireFailure};
+use crate::remote::wire::{Cargo, Errand, Link};
+use crate::remote::{Assignment, Side, Terms, poll_in_place};
+use crate::run::Run;
+use crate::trace::PartTrace;
+
+/// A run from the first message about it.
+pub(super) struct Job {
+    pub arrivals: Blobs,
+    token: CancelToken,
+}
+
+/// The way to the same run on another worker, or on the client.
+struct Route {
+    link: Arc<Link>,
+    /// The worker, and the run's address there.
+    to: Option<(HostName, Address)>,
+    /// Whom to tell if a blob does not get there.
+    client: (Arc<Link>, u64),
+    own_name: HostName,
+    token: CancelToken,
+}
+
+impl Errand for Route {
+    fn is_called_off(&self) -> bool {
+        self.token.is_cancelled()
+    }
+
+    /// The run may have ended here, but its receiver still waits.
+    fn undelivered(&self, why: &str) {
+        if let (Some((host, _)), (client, run)) = (self.to, &self.client) {
+            let failure =
+                about(host, ErrorKind::DeviceLost, format_args!("was lost to the worker `{}`: {why}", self.own_name));
+            client.tell(&ToCaller::Failed { run: *run, failure: WireFailure::new(failure, self.own_name) });
+        }
+    }
+}
+
+impl Route {
+    fn send(self: &Arc<Self>, channel: u32, Cargo { form, tensor }: Cargo) -> Result<(), String> {
+        match self.to {
+            Some((_, to)) => self.link.send(&ToWorker::Blob { to, channel, form }, tensor, Some(self.clone())),
+            None => self.link.send(&ToCaller::Blob { run: self.client.1, channel, form }, tensor, Some(self.clone())),
+        }
+    }
+}
+
+/// A job as its run sees it.
+struct Running {
+    job: Arc<Job>,
+    guest: Arc<Guest>,
+    /// To the client first, and then in order of name.
+    routes: Vec<Arc<Route>>,
+    wants_outline: bool,
+    /// Dropping it unused tells that the run never began.
+    on_drained: Mutex<Option<oneshot::Sender<Option<PartTrace>>>>,
+}
+
+impl Job {
+    pub fn new() -> Arc<Job> {
+        Arc::new(Job { arrivals: Blobs::new(), token: CancelToken::new() })
+    }
+
+    pub fn cancel(&self) {
+        self.token.cancel();
+        self.arrivals.close();
+    }
+
+    pub fn start(self: Arc<Self>, guest: Arc<Guest>, start: Start, bound: Option<Arc<BoundPart>>) {
+        let shared = guest.office.runtime.shared().clone();
+        poll_in_place(&shared, async move {
+            let (started_ns, (on_drained, mut drained)) = (guest.office.node.now_ns(), oneshot::channel());
+            let outcome = match &bound {
+                Some(bound) => self.run(&guest, &start, bound, on_drained).await,
+                None => {
+                    drop(on_drained);
+                    Err(bad_request("it has no such binding"))
+                }
+            };
+            let (kept, failure) =
+                outcome.map_or_else(|failure| (Vec::new(), Some(guest.failure(failure))), |kept| (kept, None));
+            let trace = match (drained.try_recv(), &failure) {
+                (Err(oneshot::error::TryRecvError::Empty), Some(failure)) => {
+                    guest.link.tell(&ToCaller::Failed { run: start.run, failure: failure.clone() });
+                    drained.await.ok()
+                }
+                (trace, _) => trace.ok(),
+            };
+            guest.forget(start.run);
+            self.arrivals.close();
+            let PartTrace { outline, spans } = trace.flatten().unwrap_or_default();
+            let times_ns = (started_ns, guest.office.node.now_ns());
+            guest.link.tell(&ToCaller::Ended(Box::new(Ended {
+                run: start.run,
+                failure,
+                kept,
+                times_ns,
+                outline,
+                spans,
+            })));
+        });
+    }
+
+    async fn routes(&self, guest: &Guest, start: &Start, bound: &BoundPart) -> Result<Vec<Arc<Route>>, Failure> {
+        let (client, own_name) = ((guest.link.clone(), start.run), guest.office.name);
+        let route =
+            |link, to| Arc::new(Route { link, to, client: client.clone(), own_name, token: self.token.clone() });
+        let mut routes = vec![route(guest.link.clone(), None)];
+        for ((host, peer), &address) in bound.part.recipients.iter().zip(&start.recipients) {
+            routes.push(route(peer.session().await?.link.clone(), Some((*host, address))));
+        }
+        Ok(routes)
+    }
+
+    /// Runs the part, and gives the tensors that it leaves here.
+    async fn run(
+        self: &Arc<Self>,
+        guest: &Arc<Guest>,
+        start: &Start,
+        bound: &BoundPart,
+        on_drained: oneshot::Sender<Option<PartTrace>>,
+    ) -> Result<Vec<(u32, Layout, Option<u32>)>, Failure> {
+        let (held, mut inputs) = (BTreeMap::from_iter(start.state.iter().copied()), Vec::new());
+        for (channel, port) in bound.part.input_channels.iter().zip(&bound.net.plan.inputs) {
+            let value = match held.get(channel) {
+                Some(&version) => guest.version(version).ok_or_else(|| "it is not here".into()),
+                None => self.arrivals.wait(*channel).await.ok_or_else(cancelled)?,
+            };
+            inputs.push(
+                value
+                    .map_err(|why| Failure::new(ErrorKind::BadInput, format!("cannot take `{}`: {why}", port.name)))?,
+            );
+        }
+        let routes = self.routes(guest, start, bound).await?;
+        let (to_client, on_drained) = (routes[0].clone(), Mutex::new(Some(on_drained)));
+        let side = Arc::new(Running {
+            job: self.clone(),
+            guest: guest.clone(),
+            routes,
+            wants_outline: start.wants_outline,
+            on_drained,
+        });
+        let terms =
+            Terms { number: start.number, seed: start.seed, is_traced: start.is_traced, is_checked: start.is_checked };
+        let request = RunRequest {
+            inputs,
+            limits: Limits { deadline: None, cancel: Some(self.token.clone()) },
+            priority: if start.is_urgent { Priority::High } else { Priority::Normal },
+            // Runs that queued in different orders on two workers could each hold the place that the other needs.
+            no_wait: true,
+            assignment: Some(Box::new(Assignment {
+                binding: bound.binding.clone(),
+                side,
+                terms: Some(terms),
+                far_state: Arc::default(),
+            })),
+            ..RunRequest::default()
+        };
+        let (outputs, mut kept, mut staying) = (bound.net.run(request).await?, Vec::new(), Vec::new());
+        for (&channel, value) in bound.part.output_channels.iter().zip(outputs) {
+            match value.as_tensor().filter(|tensor| !tensor.is_empty()) {
+                Some(tensor) => {
+                    kept.push((channel, Layout::of(tensor), tensor.device().gpu_index()));
+                    staying.push(((start.id, channel), value));
+                }
+                None => (guest.office.node.codecs.pack(&value).and_then(|cargo| to_client.send(channel, cargo)))
+                    .map_err(|why| Failure::new(ErrorKind::Op, format!("cannot return a result: {why}")))?,
+            }
+        }
+        if !staying.is_empty() {
+            guest.with_versions(|versions| versions.extend(staying)).ok_or_else(cancelled)?;
+        }
+        Ok(kept)
+    }
+}
+
+impl Courier for Running {
+    fn send(&self, to: Option<HostName>, channel: u32, value: Value) -> Result<(), String> {
+        let place = self.routes.binary_search_by_key(&to, |route| route.to.map(|(host, _)| host));
+        let route = &self.routes[place.map_err(|_| "the client gave no address for it")?];
+        route.send(channel, self.guest.office.node.codecs.pack(&value)?)
+    }
+
+    fn receive(self: Arc<Self>, channel: u32) -> OpResult<Started> {
+        self.job.arrivals.receive(channel)
+    }
+}
+
+impl Side for Running {
+    fn begin(self: Arc<Self>, run: &Arc<Run>, _: Terms) {
+        // Nothing elsewhere keeps a worker's run from draining.
+        run.end_task();
+    }
+
+    fn drained(&self, run: &Run) {
+        let trace = run.watch.as_ref().and_then(|watch| watch.part_trace(run, self.wants_outline));
+        let on_drained = self.on_drained.lock().take();
+        // The job only stops waiting if the engine does.
+        let _ = on_drained.map(|on_drained| on_drained.send(trace));
+    }
+}

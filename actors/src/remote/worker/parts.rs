@@ -1,0 +1,164 @@
+//! A client's part on a worker: planned once, and bound to each set of weights.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use ringmail_devices::{ErrorKind, Failure, HostName, TensorInternals, Value};
+use ringmail_graph::Plan;
+use ringmail_ops::exec::contain_panic;
+
+use super::Office;
+use super::guest::Guest;
+use super::store::Pins;
+use crate::binding::Binding;
+use crate::loaded::{LoadOptions, LoadedNet};
+use crate::remote::arrivals::Arrivals;
+use crate::remote::dialer::Dialer;
+use crate::remote::wire::message::{Answer, Weight};
+use crate::remote::wire::part::WirePart;
+use crate::remote::wire::{Body, Cargo, Form};
+use crate::workspace::Workspace;
+
+/// The weights that a client sends for one binding, by index.
+pub(super) type Uploads = Arrivals<(Form, Body)>;
+
+/// A part becomes a net with its first weights.
+struct Stage {
+    plan: Option<Plan>,
+    net: Option<Arc<LoadedNet>>,
+    weights: Vec<Weight>,
+}
+
+pub(super) struct LoadedPart {
+    weight_names: Vec<Arc<str>>,
+    /// The channel of each of the plan's inputs, and of each of its outputs.
+    pub input_channels: Vec<u32>,
+    pub output_channels: Vec<u32>,
+    pub recipients: Vec<(HostName, Arc<Dialer>)>,
+    options: LoadOptions,
+    workspace: Arc<Workspace>,
+    stage: tokio::sync::Mutex<Stage>,
+}
+
+/// A part with one set of weights.
+pub(super) struct BoundPart {
+    pub part: Arc<LoadedPart>,
+    pub net: Arc<LoadedNet>,
+    pub binding: Arc<Binding>,
+    _pins: Pins,
+}
+
+pub(super) fn bad_request(why: impl std::fmt::Display) -> Failure {
+    Failure::new(ErrorKind::BadNet, why)
+}
+
+impl LoadedPart {
+    /// Plans a part, which checks it as any net is, and connects to the workers that it sends to.
+    pub async fn new(office: &Office, wire: Box<WirePart>) -> Result<Arc<LoadedPart>, Failure> {
+        let (name, registry) = (office.name, office.runtime.config().registry.clone());
+        let plan = move || {
+            let (part, whole, options) = wire.read(name, &registry).map_err(bad_request)?;
+            part.plan(&Arc::new(whole), &registry).map(|plan| (part, plan, options))
+        };
+        // A fault of the planner on a part that no planner made must end with that part.
+        let guarded = move || contain_panic(|| Ok(plan())).unwrap_or_else(|error| Err(bad_request(error)));
+        let (part, plan, options) = office.runtime.compute(guarded).await??;
+
+        let channel_of = |blobs: &[(u32, Arc<str>)]| {
+            let channels: std::collections::HashMap<_, _> =
+                blobs.iter().map(|(id, name)| (name.clone(), *id)).collect();
+            move |port: &ringmail_graph::plan::Port| channels.get(&port.name).copied()
+        };
+        let input_channels: Option<_> = plan.inputs.iter().map(channel_of(&part.state)).collect();
+        let output_channels: Option<_> = plan.outputs.iter().map(channel_of(&part.kept)).collect();
+        let hosts = part.recipients();
+        let is_sound = hosts.len() == options.endpoints.len() && plan.state_writes.is_empty();
+        let (Some(input_channels), Some(output_channels), true) = (input_channels, output_channels, is_sound) else {
+            return Err(bad_request("the part's blobs or recipients do not match its ops"));
+        };
+        let peer = |(host, endpoint): (HostName, &String)| Ok((host, office.peer(host, endpoint)?));
+        let recipients: Vec<_> = hosts.into_iter().zip(&options.endpoints).map(peer).collect::<Result<_, Failure>>()?;
+        recipients.iter().for_each(|(_, peer)| peer.call(None));
+        for (_, peer) in &recipients {
+            peer.session().await?;
+        }
+        Ok(Arc::new(LoadedPart {
+            weight_names: part.weights,
+            input_channels,
+            output_channels,
+            recipients,
+            options: LoadOptions {
+                max_parallel_ops: options.max_parallel_ops,
+                is_init: options.is_init,
+                ..LoadOptions::default()
+            },
+            workspace: Workspace::new(&office.runtime),
+            stage: tokio::sync::Mutex::new(Stage { plan: Some(plan), net: None, weights: Vec::new() }),
+        }))
+    }
+
+    /// Gathers the weights, asking for those that the store lacks, and packs those that are new to the part.
+    pub async fn bind(
+        self: Arc<Self>,
+        guest: &Guest,
+        request: u64,
+        weights: Vec<Weight>,
+        uploads: &Uploads,
+    ) -> Result<BoundPart, Failure> {
+        let office = &guest.office;
+        if weights.len() != self.weight_names.len() {
+            return Err(bad_request(format!("got {} weights, expected {}", weights.len(), self.weight_names.len())));
+        }
+        let (mut pins, mut asked) = (Pins::new(&office.store), BTreeSet::new());
+        let mut missing = Vec::new();
+        for (weight, index) in weights.iter().zip(0..) {
+            if let Weight::Content(digest) = *weight
+                && pins.pin(digest, None).is_none()
+                && asked.insert(digest)
+            {
+                missing.push((index, digest));
+            }
+        }
+        if !missing.is_empty() {
+            guest.reply(request, Ok(Answer::Missing(missing.iter().map(|&(index, _)| index).collect())));
+        }
+        for (index, digest) in missing {
+            let (form, body) = uploads.wait(index).await.ok_or_else(crate::cancel::cancelled)?;
+            let node = office.node.clone();
+            let check = move || {
+                let cargo = Cargo { form, tensor: body? };
+                // Other clients will be given it for its digest alone.
+                if cargo.digest() != digest {
+                    return Err("its content is not what was announced".into());
+                }
+                let bytes = cargo.tensor.as_ref().map_or(0, TensorInternals::byte_len);
+                node.codecs.unpack(cargo.form, Ok(cargo.tensor)).map(|value| (value, bytes))
+            };
+            let unfit =
+                |why: String| bad_request(format!("cannot take `{}`: {why}", self.weight_names[index as usize]));
+            pins.pin(digest, Some(office.runtime.compute(check).await?.map_err(unfit)?));
+        }
+
+        let mut stage = self.stage.lock().await;
+        let mut changes: Vec<(Arc<str>, Value)> = Vec::new();
+        for (index, (&weight, name)) in weights.iter().zip(&self.weight_names).enumerate() {
+            if stage.weights.get(index) != Some(&weight) {
+                let value = match weight {
+                    Weight::Content(digest) => pins.pin(digest, None),
+                    Weight::Version(version) => guest.version(version),
+                };
+                changes.push((name.clone(), value.ok_or_else(|| bad_request(format!("it does not have `{name}`")))?));
+            }
+        }
+        self.workspace.set(changes).await?;
+        stage.weights = weights;
+        if let Some(plan) = stage.plan.take() {
+            stage.net =
+                Some(LoadedNet::new(&office.runtime, plan, self.workspace.clone(), self.options.clone()).await?);
+        }
+        let net = stage.net.clone().ok_or_else(|| bad_request("the part could not be loaded"))?;
+        let binding = net.bindings.current().await?;
+        drop(stage);
+        Ok(BoundPart { part: self, net, binding, _pins: pins })
+    }
+}

@@ -1,0 +1,212 @@
+//! Real workers on loopback.
+
+use std::io::Write;
+use std::net::TcpStream;
+use std::path::Path;
+use std::process::Command;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use futures_util::future::{join, try_join_all};
+use rand::{RngExt, SeedableRng};
+use rand_pcg::Pcg64Mcg;
+use ringmail::trace::{EventKind, Sampling};
+use ringmail::{Engine, EngineBuilder, ErrorKind, Graph, Op, OpContext, OpResult, Schema, Tensor};
+
+use crate::cases::check_all;
+use crate::rig::{Process, RINGMAIL, run};
+use crate::support::*;
+
+const ANY_PORT: &str = "tcp/127.0.0.1:0";
+/// A busy machine must not pass for a frozen one.
+const PATIENT: &str = "cluster.timeout_ms = 30000\ncluster.connect_timeout_ms = 0\n";
+
+fn patient() -> EngineBuilder {
+    Engine::builder().settings(PATIENT.parse().unwrap()).workers(2)
+}
+
+fn worker(name: &str, endpoint: &str) -> Process {
+    let mut settings = tempfile::NamedTempFile::new().unwrap();
+    settings.write_all(PATIENT.as_bytes()).unwrap();
+    Process::start(&[], name, endpoint, &["--simulate-gpus", "1", "--config", settings.path().to_str().unwrap()])
+}
+
+fn ringmail(words: &[&str]) -> (Option<i32>, String) {
+    let output = Command::new(RINGMAIL).args(words).output().unwrap();
+    (output.status.code(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap())
+}
+
+#[test]
+fn the_recorded_cases_pass_scattered_over_two_workers_and_the_client() {
+    let [a, b] = ["a", "b"].map(|name| worker(name, ANY_PORT));
+    let engine = patient().host("a", &a.endpoint).host("b", &b.endpoint).build().unwrap();
+    let random = std::cell::RefCell::new(Pcg64Mcg::seed_from_u64(1));
+    check_all("caffe2", |case| {
+        check_scattered(case, &engine, &["cpu", "a/cpu", "b/cpu", "b/gpu:0"], &mut random.borrow_mut())
+    });
+}
+
+#[tokio::test]
+async fn large_tensors_cross_from_a_current_thread_runtime_and_the_clocks_are_aligned() {
+    let [a, b] = ["a", "b"].map(|name| worker(name, ANY_PORT));
+    let engine = patient().host("a", &a.endpoint).host("b", &b.endpoint).build().unwrap();
+    let net = engine.load(relay(&["a/cpu", "b/cpu"], 5)).await.unwrap();
+    engine.tracer().start(Sampling::every_run()).unwrap();
+    try_join_all([3_000_000, 7, 50_000].map(|len| run_relay(&net, 2, ramp(len, 0.0), |run| run))).await.unwrap();
+    let now = engine.now();
+    for run in engine.tracer().take().runs() {
+        let ops: Vec<_> = run.events().into_iter().filter(|event| event.kind() == EventKind::Op).collect();
+        assert_eq!(ops.len(), 5);
+        // The workers started earlier, so their own clocks are ahead.
+        assert!(ops.iter().all(|op| op.end() <= now), "{ops:?}");
+    }
+}
+
+#[test]
+fn a_killed_worker_fails_its_run_by_name_and_rejoins() {
+    let b = worker("b", ANY_PORT);
+    let engine = patient().host("b", &b.endpoint).build().unwrap();
+    let (endless, quick) = ([600_000, 0].map(|sleep| engine.load(relay(&["b/cpu"], sleep)).wait().unwrap())).into();
+    let run = |net| run_relay(net, 1, ramp(3, 0.0), |run| run);
+    let kill = async {
+        run(&quick).await.unwrap();
+        b.signal("KILL");
+    };
+    assert_error(
+        &engine.block_on(join(run(&endless), kill)).0.unwrap_err(),
+        ErrorKind::DeviceLost,
+        &["worker `b` was lost"],
+    );
+    let endpoint = b.endpoint.clone();
+    drop(b);
+    assert_error(&engine.block_on(run(&quick)).unwrap_err(), ErrorKind::DeviceLost, &["worker `b` cannot be reached"]);
+    let _b = worker("b", &endpoint);
+    engine.block_on(run(&quick)).unwrap();
+}
+
+#[derive(Clone, Default)]
+struct Count(Arc<AtomicUsize>);
+
+impl Op for Count {
+    fn run(&self, cx: &mut OpContext<'_>) -> OpResult {
+        cx.set_output(0, Tensor::scalar(self.0.fetch_add(1, Ordering::SeqCst) as i64));
+        Ok(())
+    }
+}
+
+impl Count {
+    fn add_to(&self, builder: EngineBuilder) -> EngineBuilder {
+        let op = self.clone();
+        builder.register("Count", Schema::new(0..=0, 1..=1), move |_| Ok(op.clone()))
+    }
+}
+
+/// Loads and runs a `Count` on the host `name`.
+fn count_on(builder: EngineBuilder, name: &str, endpoint: &str) -> ringmail::Result<()> {
+    let mut g = Graph::new();
+    g.op("Count").on(on(&format!("{name}/cpu"))).output("count");
+    Count::default().add_to(builder).host(name, endpoint).build()?.load(g).wait()?.run().wait().map(drop)
+}
+
+#[test]
+fn a_service_is_a_worker_with_its_own_ops_and_a_mismatch_is_refused() {
+    let (count, plain) = (Count::default(), patient().build().unwrap().serve("plain", ANY_PORT).unwrap());
+    let service = count.add_to(patient()).build().unwrap().serve("service", ANY_PORT).unwrap();
+    count_on(patient(), "service", &service.endpoint()).unwrap();
+    let error = count_on(patient(), "plain", &plain.endpoint()).unwrap_err();
+    assert_error(&error, ErrorKind::BadNet, &["worker `plain`", "op 0 (Count", "unknown op type `Count`"]);
+    let error = count_on(patient(), "other", &service.endpoint()).unwrap_err();
+    assert_error(&error, ErrorKind::NoDevice, &["worker `other`", "is named \"service\""]);
+    assert_eq!((count.0.load(Ordering::SeqCst), service.usage().nets), (1, 0));
+}
+
+#[test]
+fn a_replica_whose_engine_shuts_down_fails_no_request() {
+    let engines = [(); 2].map(|()| patient().build().unwrap());
+    let workers = [0, 1].map(|number| engines[number].serve(&format!("r{number}"), ANY_PORT).unwrap());
+    let client = workers.iter().fold(patient(), |client, worker| client.host(worker.name(), worker.endpoint()));
+    let client = client.build().unwrap();
+    let net = client.load(relay(&["cpu"], 100)).replicas(["r0", "r1"]).wait().unwrap();
+    let runs = try_join_all((0..4).map(|number| run_relay(&net, 1, ramp(3, number as f32), |run| run)));
+    client.block_on(join(runs, async { engines[0].shutdown() })).0.unwrap();
+    assert_eq!(workers[0].usage().callers, 0);
+}
+
+#[test]
+fn only_a_client_with_a_certificate_from_the_workers_authority_gets_anything_run() {
+    if Command::new("openssl").arg("version").output().is_err() {
+        assert!(std::env::var_os("RINGMAIL_REQUIRE_EXTRAS").is_none(), "this needs openssl");
+        return std::io::stderr().write_all(b"skipped: the test of TLS needs openssl\n").unwrap();
+    }
+    let (folder, script) =
+        (tempfile::tempdir().unwrap(), concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/make-certificates.sh"));
+    let [ours, theirs] = ["ours", "theirs"].map(|name| folder.path().join(name));
+    let with = |trusted: &Path, signer: &Path, name: &str| {
+        run(&["bash", script, signer.to_str().unwrap(), name, "127.0.0.1"]);
+        patient().tls(
+            trusted.join("authority.pem"),
+            signer.join(format!("{name}.pem")),
+            signer.join(format!("{name}.key")),
+        )
+    };
+    let count = Count::default();
+    let worker = count.add_to(with(&ours, &ours, "w")).build().unwrap().serve("w", "tls/127.0.0.1:0").unwrap();
+    let endpoint = worker.endpoint();
+
+    let strangers = [
+        count_on(with(&ours, &theirs, "signed-by-another"), "w", &endpoint),
+        count_on(with(&theirs, &ours, "trusts-another"), "w", &endpoint),
+        count_on(patient(), "w", &endpoint.replace("tls/", "tcp/")),
+    ];
+    for outcome in strangers {
+        assert_error(&outcome.unwrap_err(), ErrorKind::NoDevice, &["worker `w` cannot be reached"]);
+    }
+    assert_error(&count_on(patient(), "w", &endpoint).unwrap_err(), ErrorKind::Settings, &["needs certificates"]);
+    // TLS with no certificate, which ringmail's own client will not attempt.
+    let tls = serde_json::json!({ "root_ca_certificate": ours.join("authority.pem") });
+    let config = serde_json::json!({
+        "mode": "client", "connect": { "endpoints": [endpoint] }, "listen": { "endpoints": [] },
+        "scouting": { "multicast": { "enabled": false }, "gossip": { "enabled": false } },
+        "transport": { "link": { "tls": tls } },
+    });
+    assert!(zenoh::Wait::wait(zenoh::open(zenoh::Config::from_json5(&config.to_string()).unwrap())).is_err());
+    assert_eq!((count.0.load(Ordering::SeqCst), worker.usage().callers), (0, 0));
+
+    count_on(with(&ours, &ours, "client"), "w", &endpoint).unwrap();
+    assert_eq!(count.0.load(Ordering::SeqCst), 1);
+}
+
+#[test]
+fn noise_on_the_workers_port_harms_no_run() {
+    let (a, mut random) = (worker("a", ANY_PORT), Pcg64Mcg::seed_from_u64(1));
+    let engine = patient().host("a", &a.endpoint).build().unwrap();
+    let net = engine.load(relay(&["a/cpu"], 20)).wait().unwrap();
+    for len in [1, 40, 70_000] {
+        let noise = async {
+            let mut stream = TcpStream::connect(&a.endpoint["tcp/".len()..]).unwrap();
+            // The worker may hang up first.
+            let _ = stream.write_all(&(0..len).map(|_| random.random()).collect::<Vec<u8>>());
+        };
+        engine.block_on(join(run_relay(&net, 1, ramp(len, 0.0), |run| run), noise)).0.unwrap();
+    }
+}
+
+#[test]
+fn the_command_line_runs_on_a_worker_and_refuses_to_be_open_unasked() {
+    let (a, folder) = (worker("a", ANY_PORT), tempfile::tempdir().unwrap());
+    let [net, settings] =
+        ["net.pbtxt", "patient.toml"].map(|name| folder.path().join(name).to_str().unwrap().to_string());
+    let fill = "op { type: 'ConstantFill' output: 'y' arg { name: 'value' f: 7.5 } device_option { node_name: 'a' } }";
+    std::fs::write(&net, fill).and(std::fs::write(&settings, PATIENT)).unwrap();
+    let host = format!("a={}", a.endpoint);
+    let expect = |status, words: &[&str], text: &str| {
+        let (ended, printed) = ringmail(words);
+        assert!(ended == Some(status) && printed.contains(text), "{words:?} gave {ended:?}: {printed}");
+    };
+    expect(0, &["run", &net, "--host", &host, "--config", &settings], "7.5");
+    expect(0, &["devices", "--host", &host, "--config", &settings], "a/gpu:0");
+    expect(0, &["plan", &net], "a/cpu");
+    expect(2, &["run", &net], "--host a=ENDPOINT");
+    expect(2, &["worker", "--name", "b", "--listen", &a.endpoint], "cannot listen");
+    expect(2, &["worker", "--name", "b", "--listen", "tcp/192.0.2.1:0"], "not a loopback address");
+}
