@@ -45,7 +45,7 @@ impl Plan {
         self.0.parents.of(op).iter().map(|&parent| parent as usize)
     }
 
-    /// The runs of ops that are dispatched as a unit.
+    /// The runs of ops that are dispatched as a unit. An op that is folded or dropped is in none.
     pub fn chains(&self) -> impl ExactSizeIterator<Item = Chain<'_>> {
         self.0.chains.iter().map(Chain)
     }
@@ -98,7 +98,7 @@ impl<'a> PlannedOp<'a> {
         self.placement.device
     }
 
-    /// Why it runs there, for people.
+    /// Why it runs there, or why it is no part of a run, for people.
     pub fn reason(&self) -> String {
         self.placement.to_string()
     }

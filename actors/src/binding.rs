@@ -1,6 +1,6 @@
 //! A net's snapshot of its workspace, with the folded and packed weights made from it.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
@@ -19,7 +19,7 @@ pub(crate) struct Binding {
     pub id: u64,
     /// The version of each of the plan's state reads.
     pub entries: Vec<Arc<Entry>>,
-    /// What goes in a frame's slots: those versions, and the folded ops' outputs.
+    /// What goes in a frame's slots: those versions, and the folded ops' outputs that runs read.
     values: HashMap<u32, Value>,
 }
 
@@ -50,7 +50,7 @@ impl Binding {
     ) -> Result<Binding, Failure> {
         let mut values = HashMap::with_capacity(entries.len() + plan.folded.len());
         let host = &Unpooled { host, memory: BufferPool::new(0) };
-        let mut changed = std::collections::HashSet::new();
+        let mut changed = HashSet::new();
         for (index, (read, entry)) in plan.state_reads.iter().zip(&entries).enumerate() {
             let value =
                 if needs_host_copy(read, entry) { entry.on_host(&read.port.name)? } else { entry.value.clone() };
@@ -59,24 +59,7 @@ impl Binding {
                 changed.insert(read.port.slot);
             }
         }
-        for folded in &plan.folded {
-            let outputs = match old.filter(|_| !folded.inputs.iter().any(|slot| changed.contains(slot))) {
-                Some(old) => folded.outputs.iter().map(|slot| old.values[slot].clone()).collect(),
-                None => {
-                    changed.extend(&folded.outputs);
-                    let value = |slot| values.get(slot).cloned().unwrap_or(Value::UNSET);
-                    let inputs: Vec<_> = folded.inputs.iter().map(value).collect();
-                    let outputs =
-                        exec::contain_panic(|| exec::call(folded.op.as_ref(), 0, &inputs, folded.outputs.len(), host));
-                    outputs.map_err(|error| {
-                        let names: Vec<_> =
-                            folded.inputs.iter().map(|&slot| &plan.program.slots[slot as usize].name).collect();
-                        Failure::new(ErrorKind::Op, format!("cannot prepare the weights {names:?}: {error}"))
-                    })?
-                }
-            };
-            values.extend(folded.outputs.iter().copied().zip(outputs));
-        }
+        fold(plan, &mut values, changed, old, host)?;
         Ok(Binding { id, entries, values })
     }
 
@@ -124,6 +107,51 @@ impl Host for Unpooled<'_> {
     fn split(&self, count: usize, piece: &(dyn Fn(usize) + Sync)) {
         self.host.split(count, piece);
     }
+}
+
+/// Adds to `values` the folded results that runs read. What lies between is freed as soon as it has been used, so it is
+/// computed again whenever something after it is.
+fn fold(
+    plan: &Plan,
+    values: &mut HashMap<u32, Value>,
+    mut changed: HashSet<u32>,
+    old: Option<&Binding>,
+    host: &dyn Host,
+) -> Result<(), Failure> {
+    let is_result = |slot: &u32| plan.program.slots[*slot as usize].reads == exec::Slot::PINNED;
+    for folded in &plan.folded {
+        match old.filter(|_| !folded.inputs.iter().any(|slot| changed.contains(slot))) {
+            Some(old) => {
+                values.extend(folded.outputs.iter().filter_map(|slot| Some((*slot, old.values.get(slot)?.clone()))))
+            }
+            None => changed.extend(&folded.outputs),
+        }
+    }
+    let (mut due, mut reads) = (Vec::new(), HashMap::<u32, usize>::new());
+    for folded in plan.folded.iter().rev() {
+        let is_missing = |slot: &u32| changed.contains(slot) || reads.contains_key(slot) && !values.contains_key(slot);
+        if folded.outputs.iter().any(is_missing) {
+            folded.inputs.iter().for_each(|&slot| *reads.entry(slot).or_default() += 1);
+            due.push(folded);
+        }
+    }
+    for folded in due.into_iter().rev() {
+        let inputs: Vec<_> =
+            folded.inputs.iter().map(|slot| values.get(slot).cloned().unwrap_or(Value::UNSET)).collect();
+        let outputs = exec::contain_panic(|| exec::call(folded.op.as_ref(), 0, &inputs, folded.outputs.len(), host));
+        let outputs = outputs.map_err(|error| match folded.member {
+            Some(op) => plan.program.explain_op(op as usize, Device::CPU, error),
+            None => {
+                let names: Vec<_> = folded.inputs.iter().map(|&slot| &plan.program.slots[slot as usize].name).collect();
+                Failure::new(ErrorKind::Op, format!("cannot prepare the weights {names:?}: {error}"))
+            }
+        })?;
+        values.extend(folded.outputs.iter().copied().zip(outputs));
+        folded.inputs.iter().for_each(|&slot| *reads.entry(slot).or_default() -= 1);
+        let is_spent = |slot: &&u32| !is_result(slot) && reads.get(slot).is_none_or(|&left| left == 0);
+        folded.inputs.iter().chain(&folded.outputs).filter(is_spent).for_each(|slot| drop(values.remove(slot)));
+    }
+    Ok(())
 }
 
 #[derive(Default)]

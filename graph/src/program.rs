@@ -89,8 +89,10 @@ pub struct Folded {
     pub op: Arc<dyn Op>,
     /// The slots it reads: weights, or outputs of earlier folded ops.
     pub inputs: Ids,
-    /// The slots it writes.
+    /// The slots it writes. Those that runs read are pinned.
     pub outputs: Ids,
+    /// The net's op that it is, unless it only packs weights.
+    pub member: Option<u32>,
 }
 
 /// One blob version's place in a frame.
@@ -215,7 +217,12 @@ impl Program {
         };
         let members = &self.details[step as usize].members;
         let index = *error.member().and_then(|position| members.get(position)).unwrap_or(&origin) as usize;
-        let (def, device) = (&self.net.ops[index], self.device_of(step));
+        self.explain_op(index, self.device_of(step), error)
+    }
+
+    /// Words the error of one of the net's ops.
+    pub fn explain_op(&self, index: usize, device: Device, error: OpError) -> Failure {
+        let def = &self.net.ops[index];
         let message = format!("{} on {device}: {}", self.op_label(index), error.describe(&def.inputs));
         let outer = self.within.as_ref().map_or(index, |(outer, _)| *outer);
         let failure = Failure::new(ErrorKind::Op, message).on(device).at_op(outer);

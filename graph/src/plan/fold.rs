@@ -1,6 +1,6 @@
 //! Takes out of a net the nodes that depend on weights alone, so that they need not run every time.
 
-use crate::ir::{Action, Ir, Node, NodeId};
+use crate::ir::{Action, Ir, Node, NodeId, VersionId};
 use crate::program::Folded;
 
 /// Removes and returns the foldable nodes whose inputs are all constant. Their outputs become constant.
@@ -27,8 +27,21 @@ pub(super) fn take_constant_nodes(ir: &mut Ir) -> Vec<Node> {
 
 pub(super) fn extract(ir: &mut Ir) -> Vec<Folded> {
     let folded = |node: Node| match node.action {
-        Action::Op(op) => Some(Folded { op, inputs: node.inputs, outputs: node.outputs }),
+        Action::Op(op) => {
+            Some(Folded { op, inputs: node.inputs, outputs: node.outputs, member: node.members.first().copied() })
+        }
         Action::If(_) | Action::Loop(_) => None,
     };
-    take_constant_nodes(ir).into_iter().filter_map(folded).collect()
+    let all: Vec<Folded> = take_constant_nodes(ir).into_iter().filter_map(folded).collect();
+    // Unlike weights, these have no lasting copy on a GPU.
+    all.iter().flat_map(|op| &op.outputs).for_each(|&output| ir.versions[output as usize].constant = false);
+    all
+}
+
+/// The outputs of folded ops that runs read. The others are only needed while folding.
+pub(super) fn results(ir: &Ir, folded: &[Folded]) -> Vec<VersionId> {
+    let mut is_folded = vec![false; if folded.is_empty() { 0 } else { ir.versions.len() }];
+    folded.iter().flat_map(|op| &op.outputs).for_each(|&output| is_folded[output as usize] = true);
+    let reads = ir.nodes.iter().flat_map(|node| &node.inputs).copied();
+    reads.filter(|&input| is_folded.get(input as usize) == Some(&true)).collect()
 }

@@ -41,6 +41,7 @@ use ringmail_ops::Registry;
 use smallvec::SmallVec;
 
 use crate::program::{Folded, Program};
+use crate::rewrite::Folding;
 use crate::{Net, NetType};
 
 /// What the user wants of a net. It fixes the names of the inputs and outputs.
@@ -187,14 +188,17 @@ impl Plan {
         let mut boundary = boundary::Boundary::new(&net, request);
         let mut versioned = planner.version(&net, &mut boundary)?;
         let ports = boundary.finish(&mut versioned)?;
-        let versions::Versioned { mut ir, parents, placements, branches, blobs, writers } = versioned;
+        let versions::Versioned { mut ir, parents, mut placements, branches, blobs, writers } = versioned;
         drop((blobs, writers));
         let split = hosts::split(&net, &ir, &ports, net_type, request)?;
         part.iter().for_each(|(part, _)| part.add_waits(&mut ir));
         planner.attach_branches(&net, &mut ir, branches)?;
         part.iter().for_each(|(part, _)| part.renumber(&mut ir));
-        planner.rewrite(&mut ir);
+        // A plan for show may have taken real inputs for weights.
+        let is_guessed = ports.inputs.iter().any(|port| ir.versions[port.slot as usize].constant);
+        planner.rewrite(&mut ir, if is_guessed { Folding::Literals } else { Folding::All });
         let folded = fold::extract(&mut ir);
+        place::note_absent_ops(&mut placements, &ir, &folded);
 
         let stays = |port: &&Port| request.kept_on_device.iter().any(|name| **name == *port.name);
         let wanted = tasks::Wanted {
@@ -203,7 +207,7 @@ impl Plan {
             in_place: ports.state_writes.iter().map(|port| port.slot).collect(),
             mirror: request.mirror_state,
             pinned: (ports.state_reads.iter().chain(ports.outputs.iter().filter(stays)).map(|port| port.slot))
-                .chain(folded.iter().flat_map(|op| op.outputs.iter().copied()))
+                .chain(fold::results(&ir, &folded))
                 .collect(),
         };
         let built = tasks::build(ir, part.map_or(&net, |(_, whole)| whole).clone(), None, net_type, &wanted);
@@ -248,9 +252,9 @@ impl Plan {
 }
 
 impl Planner<'_> {
-    fn rewrite(&self, ir: &mut crate::ir::Ir) {
+    fn rewrite(&self, ir: &mut crate::ir::Ir, folding: Folding) {
         if !self.request.is_init && !self.request.skip_rewrites {
-            crate::rewrite::rewrite(ir);
+            crate::rewrite::rewrite(ir, folding);
         }
     }
 }

@@ -8,6 +8,8 @@ use ringmail_ops::builtin::general::CopyOnDeviceLike;
 use ringmail_ops::{Op, Schema, SchemaInternals};
 
 use super::Request;
+use crate::ir::Ir;
+use crate::program::Folded;
 use crate::{Net, NetType, OpDef, OpKind};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -19,6 +21,8 @@ enum Reason {
     Requested,
     FollowsInput,
     NoKernelOn(Device),
+    Folded,
+    Dropped,
 }
 
 /// Where an op runs. It prints as the reason.
@@ -39,7 +43,19 @@ impl fmt::Display for Placement {
             Reason::Requested => f.write_str("asked for ops that name no device"),
             Reason::FollowsInput => f.write_str("where its second input is written"),
             Reason::NoKernelOn(device) => write!(f, "it has no kernel on {device}"),
+            Reason::Folded => f.write_str("folded: it runs at load, and when its weights are swapped"),
+            Reason::Dropped => f.write_str("dropped: no run needs its outputs"),
         }
+    }
+}
+
+/// Says why the ops that no node of `ir` stands for are not part of a run.
+pub(super) fn note_absent_ops(placements: &mut [Placement], ir: &Ir, folded: &[Folded]) {
+    let mut reasons = vec![Some(Reason::Dropped); placements.len()];
+    ir.nodes.iter().flat_map(|node| &node.members).for_each(|&op| reasons[op as usize] = None);
+    folded.iter().filter_map(|folded| folded.member).for_each(|op| reasons[op as usize] = Some(Reason::Folded));
+    for (placement, reason) in placements.iter_mut().zip(reasons) {
+        placement.reason = reason.unwrap_or(placement.reason);
     }
 }
 

@@ -3,6 +3,7 @@
 use ringmail_ops::builtin::nn::fused::{Fused, Operand, Sequence};
 use smallvec::SmallVec;
 
+use super::constants::constant_versions;
 use super::{cpu_op, helper, read_counts, renumber_waits};
 use crate::ir::{Action, Ids, Ir, Node, NodeId, VersionId};
 
@@ -21,7 +22,6 @@ impl<'a> Survey<'a> {
     fn new(ir: &'a Ir) -> Survey<'a> {
         let writers = ir.writers();
         let mut waiters = vec![Ids::new(); ir.nodes.len()];
-        let mut constant: Vec<bool> = ir.versions.iter().map(|version| version.constant).collect();
         for (id, node) in (0..).zip(&ir.nodes) {
             let sources = node.inputs.iter().filter_map(|&input| writers[input as usize]);
             for awaited in sources.chain(node.after.iter().copied()) {
@@ -29,11 +29,8 @@ impl<'a> Survey<'a> {
                     waiters[awaited as usize].push(id);
                 }
             }
-            if node.foldable && node.after.is_empty() && node.inputs.iter().all(|&input| constant[input as usize]) {
-                node.outputs.iter().for_each(|&output| constant[output as usize] = true);
-            }
         }
-        Survey { ir, writers, read_counts: read_counts(ir), waiters, constant }
+        Survey { ir, writers, read_counts: read_counts(ir), waiters, constant: constant_versions(ir) }
     }
 
     pub(super) fn node(&self, id: NodeId) -> &'a Node {

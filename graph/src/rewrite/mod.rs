@@ -3,23 +3,29 @@
 //! `docs/kernels.md` lists them. Which ops can be fused or take channels-last tensors is up to
 //! [`ringmail_ops::builtin::nn::fused`]; this module decides where the waits of the net allow it.
 
+mod constants;
 mod elementwise;
 mod fuse;
 mod layout;
+mod patterns;
 #[cfg(test)]
 mod tests;
 
 use std::sync::Arc;
 
+pub use constants::Folding;
 use ringmail_ops::Op;
 use ringmail_ops::builtin::nn::fused::has_optional_outputs;
 
 use crate::ir::{Action, Ids, Ir, Node, NodeId, VersionId};
 
 /// Rewrites the CPU nodes of `ir`. The caller rewrites the bodies of `If` nodes separately.
-pub fn rewrite(ir: &mut Ir) {
+pub fn rewrite(ir: &mut Ir, folding: Folding) {
+    constants::drop_dead_nodes(ir);
+    constants::mark_foldable(ir, folding);
     drop_unused_outputs(ir);
     fuse::fuse(ir);
+    patterns::fuse_groups(ir);
     elementwise::fuse_chains(ir);
     layout::keep_channels_last(ir);
 }

@@ -34,7 +34,6 @@ impl<'a, T> Grid<'a, T> {
 /// Something done to the scores. The stride of a grid's columns is zero or one.
 #[derive(Clone, Copy)]
 pub(crate) enum ScoreStep<'a> {
-    #[expect(dead_code)]
     Scale(f32),
     /// `limit * tanh(score / limit)`
     Cap(f32),
@@ -50,7 +49,6 @@ pub(crate) enum ScoreStep<'a> {
 /// Which rows of probabilities are zeros where a softmax would give NaN.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Zeroed {
-    #[expect(dead_code)]
     None,
     /// Those whose scores are all minus infinity.
     Masked,

@@ -4,7 +4,7 @@ use crate::simd::{Level, Vector, dispatch};
 
 /// An odd function that rises from -1 to 1.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Curve {
+pub(crate) enum Curve {
     /// The error function.
     Erf,
     /// The hyperbolic tangent.

@@ -7,6 +7,8 @@ use std::ops::Range;
 
 use ringmail_devices::{DType, Tensor};
 
+use super::gate::Gate;
+use super::gemm::{Finish, Residual};
 use super::team::{SharedOut, Team, even_part};
 use super::tile::{PANEL, TILE_ROWS};
 use crate::OpResult;
@@ -119,6 +121,37 @@ pub(crate) fn multiply(team: Team<'_>, a: Bytes<'_>, b: &WidePanels, take: &Take
         }
     });
     Ok(())
+}
+
+/// `out = gate(finish(a * b * factors))`, with a factor for each column. The residual is not in place.
+pub(crate) fn multiply_to_floats(
+    team: Team<'_>,
+    a: Bytes<'_>,
+    b: &WidePanels,
+    factors: &[f32],
+    finish: Finish<'_>,
+    gate: Option<Gate>,
+    out: &mut [f32],
+) -> OpResult {
+    let (level, out) = (team.level, SharedOut::new(out));
+    multiply(team, a, b, &|row, column, sums| {
+        let start = row * b.columns + column;
+        // SAFETY: each element is handed over once.
+        let out = unsafe { out.slice(start, sums.len()) };
+        let residual = if let Residual::Other(other) = finish.residual { Some(&other[start..]) } else { None };
+        dispatch!(level, V => {
+            for ((out, &sum), factor) in out.iter_mut().zip(sums).zip(&factors[column..]) {
+                *out = sum as f32 * factor;
+            }
+            for addends in [finish.bias.map(|bias| &bias[column..]), residual].into_iter().flatten() {
+                out.iter_mut().zip(addends).for_each(|(out, addend)| *out += addend);
+            }
+            if let Some(clamp) = finish.clamp {
+                out.iter_mut().for_each(|out| *out = clamp.apply_one(*out));
+            }
+        });
+        gate.inspect(|gate| gate.apply(level, out));
+    })
 }
 
 type RowSums = [[i32; PANEL]; FINISHED_PANELS];

@@ -12,6 +12,7 @@ pub(crate) mod gate;
 pub(crate) mod gemm;
 pub(crate) mod image;
 pub(crate) mod integer;
+pub(crate) mod linear;
 pub(crate) mod matmul;
 pub(crate) mod norm;
 pub(crate) mod pointwise;

@@ -15,9 +15,8 @@ pub(crate) struct RowNorm<'a> {
     pub epsilon: f32,
     /// Whether the mean is subtracted. If not, the mean square stands in for the variance.
     pub centres: bool,
-    /// Added to the input first.
+    /// Added to the input first. This and the next two hold whole rows, and repeat.
     pub residual: Option<&'a [f32]>,
-    /// One value for each column, or for each element.
     pub scale: Option<&'a [f32]>,
     pub shift: Option<&'a [f32]>,
 }
@@ -45,13 +44,13 @@ impl RowNorm<'_> {
     #[inline(always)]
     fn normalise<V: Vector>(&self, row: &mut [f32], start: usize) -> [f32; 2] {
         let len = row.len();
-        if let Some(residual) = self.residual {
-            row.iter_mut().zip(&residual[start..]).for_each(|(value, other)| *value += other);
+        let [residual, scale, shift] =
+            [self.residual, self.scale, self.shift].map(|all| Some(&all?[start % all?.len()..]));
+        if let Some(residual) = residual {
+            row.iter_mut().zip(residual).for_each(|(value, other)| *value += other);
         }
         let mean = if self.centres { total::<V, false>(row, 0.0) / len as f32 } else { 0.0 };
         let factor = 1.0 / (total::<V, true>(row, mean) / len as f32 + self.epsilon).sqrt();
-        let [scale, shift] =
-            [self.scale, self.shift].map(|all| Some(&all?[if all?.len() == len { 0 } else { start }..]));
         match (scale, shift) {
             (Some(scale), Some(shift)) => {
                 for ((value, scale), shift) in row.iter_mut().zip(scale).zip(shift) {

@@ -132,7 +132,7 @@ impl Builder {
     /// Rewrites the net, and checks that its waits and its outcome survive. Returns the nodes' members and the outcome.
     fn check(&self, tolerance: f32) -> (Vec<Vec<u32>>, Result<(), Failure>) {
         let mut rewritten = self.ir.clone();
-        rewrite(&mut rewritten);
+        rewrite(&mut rewritten, Folding::All);
         check_waits(&self.ir, &rewritten);
         let (got, expected) = (self.run(&rewritten), self.run(&self.ir));
         assert_eq!(got.as_ref().err(), expected.as_ref().err());

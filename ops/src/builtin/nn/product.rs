@@ -50,7 +50,7 @@ pub(super) fn register(registry: &mut Registry) {
     let gemm = gemm.arg("trans_a", ArgKind::Int).arg("trans_b", ArgKind::Int);
     registry.add("Gemm", gemm.arg("alpha", ArgKind::Float).arg("beta", ArgKind::Float), move |spec| {
         let (alpha, beta) = (spec.args.float("alpha")?.unwrap_or(1.0), spec.args.float("beta")?.unwrap_or(1.0));
-        Ok(Gemm { product: BatchMatMul { transposes: transposes(spec.args)?, ..BatchMatMul::NUMPY }, alpha, beta })
+        Ok(Gemm { product: BatchMatMul::numpy(transposes(spec.args)?), alpha, beta })
     });
 }
 
@@ -236,7 +236,7 @@ impl Op for MatMul {
 }
 
 /// As NumPy's `matmul`. Batches of different shapes need `broadcast`, unless one is a single matrix.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct BatchMatMul {
     pub transposes: [bool; 2],
     broadcast: bool,
@@ -271,19 +271,29 @@ impl Batched {
         }
     }
 
-    fn multiply(&self, cx: &OpContext<'_>, team: Team<'_>, out: &mut [f32]) -> OpResult {
-        let (a, b, (sizes, count)) = (cx.slice::<f32>(0)?, cx.slice::<f32>(1)?, self.stacked());
-        charge_sums(cx, out.len(), sizes.depth);
-        let pair = |number| {
-            let [in_a, in_b] = self.sources(number).map(|position| position * sizes.depth);
-            sizes.operands(&a[in_a * sizes.rows..], &b[in_b * sizes.columns..], self.transposes)
-        };
-        multiply_each(team, count, &pair, out)
+    /// The operands of one of the [`stacked`](Self::stacked) products.
+    pub fn pair<'a>(&self, [a, b]: [&'a [f32]; 2], number: usize) -> (Matrix<'a>, Matrix<'a>) {
+        let (sizes, _) = self.stacked();
+        let [in_a, in_b] = self.sources(number).map(|position| position * sizes.depth);
+        sizes.operands(&a[in_a * sizes.rows..], &b[in_b * sizes.columns..], self.transposes)
+    }
+
+    pub fn multiply(&self, team: Team<'_>, operands: [&[f32]; 2], out: &mut [f32]) -> OpResult {
+        multiply_each(team, self.stacked().1, &|number| self.pair(operands, number), out)
+    }
+
+    fn multiply_inputs(&self, cx: &OpContext<'_>, team: Team<'_>, out: &mut [f32]) -> OpResult {
+        charge_sums(cx, out.len(), self.sizes.depth);
+        self.multiply(team, [cx.slice(0)?, cx.slice(1)?], out)
     }
 }
 
 impl BatchMatMul {
-    pub const NUMPY: BatchMatMul = BatchMatMul { transposes: [false; 2], broadcast: true, scalar_dot: true };
+    pub const NUMPY: BatchMatMul = BatchMatMul::numpy([false; 2]);
+
+    pub const fn numpy(transposes: [bool; 2]) -> BatchMatMul {
+        BatchMatMul { transposes, broadcast: true, scalar_dot: true }
+    }
 
     fn plan(&self, inputs: &Inputs<'_>) -> OpResult<Batched> {
         self.plan_shapes([inputs.input_of(0, DType::F32)?.shape(), inputs.input_of(1, DType::F32)?.shape()], 1)
@@ -331,7 +341,7 @@ pub(super) fn source_position(mut number: usize, whole: &[usize], dims: &[usize]
 impl Op for BatchMatMul {
     fn run(&self, cx: &mut OpContext<'_>) -> OpResult {
         let plan = self.plan(cx)?;
-        produce(cx, 0, &plan.shape, |cx, team, out| plan.multiply(cx, team, out))
+        produce(cx, 0, &plan.shape, |cx, team, out| plan.multiply_inputs(cx, team, out))
     }
 
     fn infer(&self, cx: &mut ShapeContext<'_>) -> OpResult {
@@ -389,7 +399,7 @@ impl Op for Gemm {
     fn run(&self, cx: &mut OpContext<'_>) -> OpResult {
         let plan = self.plan(cx)?;
         produce(cx, 0, &plan.shape, |cx, team, out| {
-            plan.multiply(cx, team, out)?;
+            plan.multiply_inputs(cx, team, out)?;
             if self.alpha != 1.0 {
                 out.iter_mut().for_each(|value| *value *= self.alpha);
             }

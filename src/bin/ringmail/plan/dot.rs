@@ -9,8 +9,8 @@ pub(super) fn write(out: &mut impl Write, report: &Report<'_>) -> io::Result<()>
     writeln!(out, r#"  node [shape=box, style="rounded,filled", fontname="Helvetica", fontsize=11];"#)?;
     for (index, op) in report.ops.iter().enumerate() {
         let [title, name] = op.caption(index).map(|line| escaped(&line));
-        let (device, chain, colour) = (op.device, op.chain, fill(op.device));
-        writeln!(out, r#"  op{index} [label="{title}\n{name}\n{device}, chain {chain}", fillcolor="{colour}"];"#)?;
+        let (device, chain, colour) = (op.device, op.chain_in_words(), fill(op.device));
+        writeln!(out, r#"  op{index} [label="{title}\n{name}\n{device}, {chain}", fillcolor="{colour}"];"#)?;
     }
     for (parent, child, edge) in report.edges() {
         let style = match edge {

@@ -46,7 +46,8 @@ struct OpReport<'a> {
     #[serde(serialize_with = "as_text")]
     device: Device,
     reason: String,
-    chain: usize,
+    /// `None` for an op that is folded or dropped.
+    chain: Option<usize>,
 }
 
 #[derive(Serialize)]
@@ -72,9 +73,9 @@ fn as_text<S: serde::Serializer>(device: &Device, serializer: S) -> Result<S::Ok
 
 impl<'a> Report<'a> {
     fn new(plan: &'a Plan) -> Report<'a> {
-        let mut chain_of = vec![0; plan.ops().len()];
+        let mut chain_of = vec![None; plan.ops().len()];
         for (index, chain) in plan.chains().enumerate() {
-            chain.ops().iter().for_each(|&op| chain_of[op] = index);
+            chain.ops().iter().for_each(|&op| chain_of[op] = Some(index));
         }
         let ops = plan.ops().zip(chain_of).map(|(op, chain)| OpReport {
             op_type: op.op_type(),
@@ -113,7 +114,7 @@ impl<'a> Report<'a> {
             .flat_map(|(child, parents)| parents.iter().map(move |&parent| (parent, child)));
         pairs.map(|(parent, child)| {
             let (from, to) = (&self.ops[parent], &self.ops[child]);
-            let edge = match (from.device == to.device, from.chain == to.chain) {
+            let edge = match (from.device == to.device, from.chain.is_some() && from.chain == to.chain) {
                 (false, _) => Edge::BetweenDevices,
                 (true, true) => Edge::InChain,
                 (true, false) => Edge::BetweenChains,
@@ -141,6 +142,10 @@ impl Edge {
 }
 
 impl OpReport<'_> {
+    fn chain_in_words(&self) -> String {
+        self.chain.map_or("no chain".into(), |chain| format!("chain {chain}"))
+    }
+
     /// The two lines in an op's box: its index and type, then its name or else its first output.
     fn caption(&self, index: usize) -> [String; 2] {
         const LONGEST: usize = 32;

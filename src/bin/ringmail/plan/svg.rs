@@ -109,7 +109,7 @@ impl Drawing<'_> {
             format!("op {index} ({}) {}", op.op_type, op.name),
             format!("reads {}", list(&op.inputs)),
             format!("writes {}", list(&op.outputs)),
-            format!("chain {} on {}: {}", op.chain, op.device, op.reason),
+            format!("{} on {}: {}", op.chain_in_words(), op.device, op.reason),
         ];
         let tooltip = tooltip.map(|line| escaped(&printable(&line))).join("\n");
         write!(out, r#"<g transform="translate({:.0} {})"><title>{tooltip}</title>"#, node.x, self.top(node))?;

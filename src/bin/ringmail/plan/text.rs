@@ -19,7 +19,7 @@ pub(super) fn write(out: &mut impl Write, report: &Report<'_>) -> io::Result<()>
             index.to_string(),
             op.op_type.to_string(),
             ranges(parents),
-            op.chain.to_string(),
+            list(op.chain),
             op.device.to_string(),
             op.reason.clone(),
             list(&op.outputs),

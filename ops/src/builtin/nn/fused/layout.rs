@@ -11,6 +11,7 @@ use super::chain::Chain;
 use super::channels::FusedNorm;
 use super::conv::FusedConv;
 use super::downcast;
+use super::groups::Group;
 use super::sequence::value_or_unset;
 use crate::builtin::general::checks::product;
 use crate::builtin::general::kernels::stored::{as_stored, from_stored, in_stored_order};
@@ -23,6 +24,7 @@ use crate::builtin::nn::conv::Conv;
 use crate::builtin::nn::images::{Images, Order};
 use crate::builtin::nn::norm::{BatchNorm, InstanceNorm, Lrn};
 use crate::builtin::nn::pool::Pool;
+use crate::builtin::nn::rows::Gelu;
 use crate::kernels::image::{join_channels, transpose_each};
 use crate::kernels::team::Team;
 use crate::{ContextInternals, Inputs, Op, OpContext, OpResult, exec};
@@ -53,6 +55,8 @@ impl LayoutAware {
         let order = (Unary::of(op).map(|_| Order::Nchw))
             .or_else(|| downcast::<Reduce>(op).map(|_| Order::Nchw))
             .or_else(|| downcast::<ClampBetween>(op).map(|_| Order::Nchw))
+            .or_else(|| downcast::<Gelu>(op).map(|_| Order::Nchw))
+            .or_else(|| downcast::<Group>(op).filter(|group| group.keeps_layout()).map(|_| Order::Nchw))
             .or_else(|| downcast::<Pool>(op).map(|op| op.order))
             .or_else(|| downcast::<PRelu>(op).map(|op| op.order))
             .or_else(|| downcast::<BatchNorm>(op).map(|op| op.order))

@@ -6,6 +6,7 @@
 mod chain;
 mod channels;
 mod conv;
+pub mod groups;
 mod layout;
 mod product;
 mod sequence;

@@ -9,7 +9,7 @@ use crate::kernels::team::Team;
 use crate::{Op, OpContext, OpErrorInternals, OpResult};
 
 /// Larger weights get no second copy. Small batches read them as they are, and large ones pack them piece by piece.
-const MOST_PACKED: usize = 4 << 20;
+pub(super) const MOST_PACKED: usize = 4 << 20;
 
 pub(super) struct FusedProduct {
     product: FullyConnected,

@@ -1,0 +1,239 @@
+//! A product with the transposes before it, and the bias, residual and activation after it.
+
+use ringmail_devices::{DType, Shape, Tensor};
+use smallvec::SmallVec;
+
+use super::{Group, repeating, with_inputs};
+use crate::builtin::general::checks::product;
+use crate::builtin::general::{Unary, UnaryFunction};
+use crate::builtin::nn::charge_sums;
+use crate::builtin::nn::fused::downcast;
+use crate::builtin::nn::fused::product::MOST_PACKED;
+use crate::builtin::nn::fused::sequence::set_packed;
+use crate::builtin::nn::integer_product::Quantised;
+use crate::builtin::nn::product::{BatchMatMul, Batched};
+use crate::builtin::nn::rows::Gelu;
+use crate::kernels::gate::Gate;
+use crate::kernels::gemm::{Finish, Panels, Residual};
+use crate::kernels::integer::{self, WidePanels};
+use crate::kernels::linear;
+use crate::kernels::matmul::{self, Matrix};
+use crate::kernels::pointwise::Clamp;
+use crate::kernels::team::Team;
+use crate::{Inputs, Op, OpContext, OpResult};
+
+/// The inputs of a product besides the first.
+pub struct LinearParts {
+    /// The right-hand side.
+    pub right: usize,
+    /// How it is multiplied.
+    pub weights: Weights,
+    /// The output of its [`Pack`], if it is constant.
+    pub packed: Option<usize>,
+    /// The third input of a `Gemm`.
+    pub bias: Option<usize>,
+    /// What each of the group's last members does.
+    pub then: Vec<Then>,
+}
+
+/// How a product takes its operands.
+pub enum Weights {
+    /// As floats.
+    Floats {
+        /// Whether the last two axes of each are swapped first.
+        transposes: [bool; 2],
+        /// The rank that each must have.
+        ranks: [Option<usize>; 2],
+    },
+    /// As 8-bit integers, whose sums become floats.
+    Integers {
+        /// The zero point of the left-hand side.
+        zero_point: Option<usize>,
+        /// What the sums are multiplied by: one input, or the product of two.
+        scales: Vec<usize>,
+    },
+}
+
+/// What a member does to the result of a product.
+#[derive(Clone, Copy)]
+pub enum Then {
+    /// Adds this input.
+    Add(usize),
+    /// A clamp or a gate.
+    Activate,
+}
+
+/// Packs the matrix in input 0, and never fails.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Pack {
+    /// It holds floats.
+    Floats {
+        /// Whether it is stored column by column.
+        transposed: bool,
+    },
+    /// It holds integers, and any input 1 their zero points.
+    Integers,
+}
+
+impl Op for Pack {
+    fn run(&self, cx: &mut OpContext<'_>) -> OpResult {
+        let dims = |cx: &OpContext<'_>| {
+            <[usize; 2]>::try_from(cx.input(0).ok()?.shape()).ok().filter(|dims| !dims.contains(&0))
+        };
+        match *self {
+            Pack::Floats { transposed } => set_packed(cx, |cx| {
+                let [rows, columns] = dims(cx).filter(|dims| product(dims) <= MOST_PACKED)?;
+                let stored = Matrix::new(cx.slice(0).ok()?, rows, columns);
+                let weights = if transposed { stored.transpose() } else { stored };
+                weights.pack(Team::of(cx), 0..weights.columns).ok()
+            }),
+            Pack::Integers => set_packed(cx, |cx| {
+                let dims @ [_, columns] = dims(cx)?;
+                Quantised::of(cx, 0, Some(1), [columns, 1]).ok()?.matrix(0, dims, columns).pack(Team::of(cx)).ok()
+            }),
+        }
+        Ok(())
+    }
+}
+
+/// What the kernel does after the sums.
+#[derive(Default)]
+struct Epilogue {
+    bias: Option<usize>,
+    residual: Option<usize>,
+    clamp: Option<Clamp>,
+    gate: Option<Gate>,
+    /// How many of the group's last members it leaves undone.
+    left: usize,
+}
+
+impl LinearParts {
+    /// Takes on as many of the last members as fit a result of this shape. Without `is_packed`, only a bias does.
+    fn epilogue(&self, group: &Group, inputs: &Inputs<'_>, shape: &[usize], is_packed: bool) -> Option<Epilogue> {
+        let len_of = |index| repeating(inputs, index, shape).map(<[f32]>::len);
+        let is_bias = |index| len_of(index) == shape.last().copied();
+        if self.bias.is_some_and(|index| !is_bias(index)) {
+            return None;
+        }
+        let mut done = Epilogue { bias: self.bias, left: self.then.len(), ..Epilogue::default() };
+        for (&then, member) in self.then.iter().zip(&group.members[group.members.len() - self.then.len()..]) {
+            match then {
+                Then::Add(index) if done.bias.or(done.residual).is_none() && is_bias(index) => done.bias = Some(index),
+                _ if !is_packed => break,
+                Then::Add(index) if done.residual.is_none() && len_of(index) == Some(product(shape)) => {
+                    done.residual = Some(index);
+                }
+                Then::Add(_) => break,
+                Then::Activate => {
+                    let op = &*member.op;
+                    let of_group =
+                        |gate: &Group| with_inputs(inputs, &member.inputs, |own| gate.gate(own, shape.len()));
+                    done.gate = downcast::<Gelu>(op).map(|gelu| gelu.0).or_else(|| of_group(downcast(op)?));
+                    if let Some(UnaryFunction::Clamp { low, high }) = Unary::of(op).map(|unary| unary.function) {
+                        done.clamp = Some(Clamp { low, high });
+                    } else if done.gate.is_none() {
+                        break;
+                    }
+                }
+            }
+            done.left -= 1;
+        }
+        Some(done)
+    }
+
+    fn panels<'a, T: 'static>(&self, inputs: &'a Inputs<'_>) -> Option<&'a T> {
+        inputs.value(self.packed?).ok()?.get()
+    }
+
+    pub(super) fn run(&self, group: &Group, cx: &mut OpContext<'_>) -> Option<OpResult> {
+        let shapes = [cx.input(0).ok()?.shape(), cx.input(self.right).ok()?.shape()];
+        let (transposes, is_packed) = match self.weights {
+            Weights::Floats { transposes, ranks } => {
+                cx.slice::<f32>(0).and(cx.slice::<f32>(self.right)).ok()?;
+                let ranks_fit =
+                    ranks.iter().zip(shapes).all(|(rank, shape)| rank.is_none_or(|rank| rank == shape.len()));
+                ranks_fit.then_some((transposes, self.panels::<Panels>(cx).is_some() && !transposes[0]))?
+            }
+            Weights::Integers { .. } => ([false; 2], self.panels::<WidePanels>(cx).map(|_| true)?),
+        };
+        let plan =
+            BatchMatMul::numpy(transposes).plan_shapes(shapes, 1).ok().filter(|plan| !plan.shape.contains(&0))?;
+        let epilogue = match shapes[1].len() {
+            2 if plan.stacked().1 == 1 => self.epilogue(group, cx, &plan.shape, is_packed)?,
+            _ => self.bias.is_none().then(|| Epilogue { left: self.then.len(), ..Epilogue::default() })?,
+        };
+        let result = match &self.weights {
+            Weights::Floats { .. } => self.multiply_floats(cx, &plan, &epilogue, is_packed),
+            Weights::Integers { zero_point, scales } => {
+                self.multiply_integers(cx, &plan.shape, &epilogue, *zero_point, scales)?
+            }
+        };
+        let end = group.members.len();
+        let result = result.and_then(|result| group.run_members(cx, [end - epilogue.left, end], result.into()));
+        Some(result.map(|result| cx.set_output(0, result)))
+    }
+
+    fn multiply_floats(
+        &self,
+        cx: &mut OpContext<'_>,
+        plan: &Batched,
+        then: &Epilogue,
+        is_packed: bool,
+    ) -> OpResult<Tensor> {
+        // The residual gives its memory to the result, unless it is read in another role too.
+        let is_spare =
+            |&index: &usize| then.left == 0 && ![Some(0), Some(self.right), then.bias].contains(&Some(index));
+        let taken = then.residual.filter(is_spare).and_then(|index| cx.take_input(index));
+        let residual = match then.residual {
+            Some(_) if taken.is_some() => Residual::InPlace,
+            Some(index) => Residual::Other(cx.slice(index)?),
+            None => Residual::None,
+        };
+        let mut result = match taken {
+            Some(taken) if taken.shape() == &plan.shape[..] => taken,
+            Some(taken) => taken.reshape(&plan.shape)?,
+            None => cx.alloc_output(0, DType::F32, &plan.shape)?,
+        };
+        let finish = Finish { bias: then.bias.map(|index| cx.slice(index)).transpose()?, residual, clamp: then.clamp };
+        let (team, operands, out) = (Team::of(cx), [cx.slice(0)?, cx.slice(self.right)?], result.as_mut_slice()?);
+        charge_sums(cx, out.len(), plan.sizes.depth);
+        match self.panels(cx).filter(|_| is_packed) {
+            Some(panels) => linear::multiply(team, operands[0], panels, finish, then.gate, out)?,
+            None if then.bias.is_some() => {
+                let (a, b) = plan.pair(operands, 0);
+                matmul::multiply(team, a, b, None, finish, out)?;
+            }
+            None => plan.multiply(team, operands, out)?,
+        }
+        Ok(result)
+    }
+
+    fn multiply_integers(
+        &self,
+        cx: &OpContext<'_>,
+        shape: &Shape,
+        then: &Epilogue,
+        zero_point: Option<usize>,
+        scales: &[usize],
+    ) -> Option<OpResult<Tensor>> {
+        let panels = self.panels::<WidePanels>(cx)?;
+        let (columns, rows) = (panels.columns, product(shape) / panels.columns);
+        let mut factors = SmallVec::<[f32; 16]>::from_elem(1.0, columns);
+        for &index in scales {
+            match repeating(cx, index, shape)? {
+                [one] => factors.iter_mut().for_each(|factor| *factor *= one),
+                each if each.len() == columns => factors.iter_mut().zip(each).for_each(|(factor, one)| *factor *= one),
+                _ => return None,
+            }
+        }
+        let left = Quantised::of(cx, 0, zero_point, [1, 1]).ok()?;
+        let [bias, residual] = [then.bias, then.residual].map(|index| cx.slice(index?).ok());
+        let finish = Finish { bias, residual: residual.map_or(Residual::None, Residual::Other), clamp: then.clamp };
+        charge_sums(cx, rows * columns, panels.depth);
+        Some(cx.alloc_output(0, DType::F32, shape).and_then(|mut result| {
+            let (a, out) = (left.matrix(0, [rows, panels.depth], rows), result.as_mut_slice()?);
+            integer::multiply_to_floats(Team::of(cx), a, panels, &factors, finish, then.gate, out)?;
+            Ok(result)
+        }))
+    }
+}
