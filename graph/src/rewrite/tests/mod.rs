@@ -3,11 +3,13 @@
 mod elementwise;
 mod examples;
 mod random;
+mod transformers;
 
 use std::collections::HashMap;
 use std::sync::LazyLock;
 
 use ringmail_devices::{Device, Layout, Tensor, TensorInternals, Value, ValueInternals};
+use ringmail_ops::builtin::nn::fused::groups::Kind;
 use ringmail_ops::{Arg, OpContext, OpErrorInternals, OpResult, Registry, Schema, SerialHost, exec, mix_seed};
 
 use super::*;
@@ -105,12 +107,15 @@ impl Builder {
 
     /// The kept versions. Reads are counted, so that ops work in place as they do in the engine.
     fn run(&self, ir: &Ir) -> Result<Vec<Tensor>, Failure> {
+        self.run_on(ir, &SerialHost::default())
+    }
+
+    fn run_on(&self, ir: &Ir, host: &SerialHost) -> Result<Vec<Tensor>, Failure> {
         let slot = |((id, version), reads): ((VersionId, &crate::ir::Version), u32)| {
             let value = self.given.get(&id).cloned().unwrap_or(Value::UNSET);
             exec::Slot::new(value, if version.kept { exec::Slot::PINNED } else { reads })
         };
         let slots: Vec<_> = (0..).zip(&ir.versions).zip(read_counts(ir)).map(slot).collect();
-        let host = SerialHost::default();
         for node in &ir.nodes {
             let Action::Op(op) = &node.action else { unreachable!("the builder makes no branches") };
             // SAFETY: one node runs at a time, after those that write its inputs, and releases each read once.
@@ -119,7 +124,7 @@ impl Builder {
                     let tensors = node.inputs.iter().filter_map(|&input| slots[input as usize].get().as_tensor());
                     tensors.for_each(|tensor| assert_eq!(tensor.layout(), Layout::Standard));
                 }
-                exec::run(&**op, 0, &slots, &node.inputs, &node.outputs, &host).map_err(|error| {
+                exec::run(&**op, 0, &slots, &node.inputs, &node.outputs, host).map_err(|error| {
                     (error.member().map_or(node.origin, |position| node.members[position]), error.to_string())
                 })?;
                 node.inputs.iter().for_each(|&input| slots[input as usize].release());
@@ -159,7 +164,7 @@ fn parents(ir: &Ir) -> Vec<Vec<NodeId>> {
     ir.nodes.iter().map(of).collect()
 }
 
-/// Each op is in one node, nodes wait only for earlier ones, and every op still waits for all that it did.
+/// No op is in two nodes, nodes wait only for earlier ones, and every op still waits for all that it did.
 fn check_waits(original: &Ir, rewritten: &Ir) {
     let mut homes = vec![None; original.nodes.len()];
     let mut ancestors: Vec<Vec<bool>> = Vec::new();
@@ -171,8 +176,13 @@ fn check_waits(original: &Ir, rewritten: &Ir) {
         let is_ancestor = |other| other == id || parents.iter().any(|&parent| ancestors[parent as usize][other]);
         ancestors.push((0..rewritten.nodes.len()).map(is_ancestor).collect());
     }
-    for (home, parents) in homes.iter().zip(parents(original)) {
-        let ancestors = &ancestors[home.unwrap()];
+    for ((home, parents), node) in homes.iter().zip(parents(original)).zip(&original.nodes) {
+        assert!(home.is_some() || constants::is_pure(node));
+        // `Shape` need not wait for a transpose.
+        let Some(home) = home.filter(|_| cpu_op(node).is_none_or(|op| Kind::of(&**op) != Kind::Shape)) else {
+            continue;
+        };
+        let ancestors = &ancestors[home];
         assert!(parents.iter().all(|&parent| ancestors[homes[parent as usize].unwrap()]));
     }
 }

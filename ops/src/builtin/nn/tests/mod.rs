@@ -3,6 +3,7 @@
 mod pointwise;
 mod products;
 mod refusals;
+mod transformers;
 mod windows;
 
 use std::sync::{Arc, LazyLock};

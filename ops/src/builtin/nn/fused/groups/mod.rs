@@ -92,12 +92,6 @@ impl Group {
     }
 }
 
-#[cfg(debug_assertions)]
-thread_local! {
-    /// How often a shortcut has declined on this thread, so that tests can tell that one was taken.
-    pub static DECLINED: std::cell::Cell<usize> = const { std::cell::Cell::new(0) };
-}
-
 impl Op for Group {
     fn run(&self, cx: &mut OpContext<'_>) -> OpResult {
         let outcome = match &self.shortcut {
@@ -111,8 +105,6 @@ impl Op for Group {
             Shortcut::Shapes(memo) => Some(memo.run(self, cx)),
         };
         outcome.unwrap_or_else(|| {
-            #[cfg(debug_assertions)]
-            DECLINED.set(DECLINED.get() + 1);
             let result = self.run_members(cx, [0, self.members.len()], Value::UNSET)?;
             cx.set_output(0, result);
             Ok(())
