@@ -5,6 +5,7 @@ mod builder;
 mod devices;
 mod failures;
 mod faults;
+mod folding;
 mod ordering;
 mod random_nets;
 mod sanity;

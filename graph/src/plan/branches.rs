@@ -170,7 +170,7 @@ impl Planner<'_> {
         let known = captured.inputs.into_iter();
         let inputs = known.map(|(name, version)| version.unwrap_or_else(|| ir.add_version(name))).collect();
         self.attach_branches(net, &mut ir, versioned.branches)?;
-        self.rewrite(&mut ir, Folding::Literals);
+        self.rewrite(&mut ir, net, Folding::Literals);
         Ok(Body { ir, inputs, outputs })
     }
 }

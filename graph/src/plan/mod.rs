@@ -196,7 +196,7 @@ impl Plan {
         part.iter().for_each(|(part, _)| part.renumber(&mut ir));
         // A plan for show may have taken real inputs for weights.
         let is_guessed = ports.inputs.iter().any(|port| ir.versions[port.slot as usize].constant);
-        planner.rewrite(&mut ir, if is_guessed { Folding::Literals } else { Folding::All });
+        planner.rewrite(&mut ir, &net, if is_guessed { Folding::Literals } else { Folding::All });
         let folded = fold::extract(&mut ir);
         place::note_absent_ops(&mut placements, &ir, &folded);
 
@@ -252,8 +252,9 @@ impl Plan {
 }
 
 impl Planner<'_> {
-    fn rewrite(&self, ir: &mut crate::ir::Ir, folding: Folding) {
+    fn rewrite(&self, ir: &mut crate::ir::Ir, net: &Net, folding: Folding) {
         if !self.request.is_init && !self.request.skip_rewrites {
+            crate::rewrite::share_repeated_work(ir, net);
             crate::rewrite::rewrite(ir, folding);
         }
     }

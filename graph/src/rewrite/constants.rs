@@ -1,9 +1,14 @@
 //! Finds the pure ops that need not run every time, or at all.
 
-use ringmail_ops::SchemaInternals;
+use std::collections::HashMap;
+use std::sync::Arc;
 
-use super::renumber_waits;
-use crate::ir::{Ir, Node, NodeId};
+use ringmail_ops::SchemaInternals;
+use ringmail_ops::builtin::nn::fused::groups::Kind;
+
+use super::{cpu_op, renumber_waits};
+use crate::Net;
+use crate::ir::{Ir, Node, NodeId, VersionId};
 
 /// Which pure ops may run ahead of the runs.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -16,6 +21,31 @@ pub enum Folding {
 
 pub(super) fn is_pure(node: &Node) -> bool {
     node.schema.as_ref().is_some_and(|schema| schema.is_pure())
+}
+
+/// Lets the readers of a pure node read an earlier one that does the same to the same inputs, which leaves it dead.
+///
+/// `Shape` is left alone: it costs nothing, and sharing it would tie together clusters that are best kept apart.
+pub fn share_repeated_work(ir: &mut Ir, net: &Net) {
+    let (mut first_of, mut twins) = (HashMap::new(), HashMap::<VersionId, VersionId>::new());
+    for node in &mut ir.nodes {
+        if !twins.is_empty() {
+            node.inputs.iter_mut().for_each(|input| *input = *twins.get(input).unwrap_or(input));
+        }
+        if let (Some(schema), Some(op), &[member]) = (&node.schema, cpu_op(node), &node.members[..])
+            && schema.is_pure()
+            && !node.inputs.is_empty()
+            && node.after.is_empty()
+            && Kind::of(&**op) != Kind::Shape
+        {
+            let (key, args) = ((Arc::as_ptr(schema), node.inputs.clone(), node.outputs.len()), &net.ops[member as usize].args);
+            let (first_args, outputs) = first_of.entry(key).or_insert_with(|| (args, node.outputs.clone()));
+            let is_result = node.outputs.iter().any(|&output| ir.versions[output as usize].kept);
+            if *outputs != node.outputs && !is_result && *first_args == args {
+                twins.extend(node.outputs.iter().copied().zip(outputs.iter().copied()));
+            }
+        }
+    }
 }
 
 /// Removes the pure nodes that nothing reads or waits for.

@@ -13,7 +13,7 @@ mod tests;
 
 use std::sync::Arc;
 
-pub use constants::Folding;
+pub use constants::{Folding, share_repeated_work};
 use ringmail_ops::Op;
 use ringmail_ops::builtin::nn::fused::has_optional_outputs;
 

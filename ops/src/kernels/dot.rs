@@ -1,4 +1,4 @@
-//! Products of a few rows with a matrix that is stored transposed, as dot products. It needs no packing.
+//! Products of a few rows with a matrix as it is stored. They need no packing.
 
 use super::gemm::Finish;
 use super::team::{SharedOut, Team};
@@ -32,6 +32,46 @@ pub(super) fn multiply(team: Team<'_>, a: &[f32], b: &[f32], depth: usize, finis
             }
         }
     });
+}
+
+/// `out = a * b` for a row-major `b` with `depth` rows, which is not zero, as sums of those rows. It adds no residual.
+pub(super) fn combine_rows(team: Team<'_>, a: &[f32], b: &[f32], depth: usize, finish: Finish<'_>, out: &mut [f32]) {
+    /// Long enough for the processor to see that it reads on, and short enough for the sums to stay in cache.
+    const BAND: usize = 1024;
+    const STEPS: usize = 4;
+    let (rows, columns, level, out) = (a.len() / depth, b.len() / depth, team.level, SharedOut::new(out));
+    team.share(columns.div_ceil(BAND), (rows + 2) * depth * BAND / 8, &|bands| {
+        for first in bands.map(|band| band * BAND) {
+            let len = BAND.min(columns - first);
+            // SAFETY: these columns belong to this band alone, and one row of them is used at a time.
+            let sums = |row: usize| unsafe { out.slice(row * columns + first, len) };
+            for row in 0..rows {
+                match finish.bias {
+                    Some(bias) => sums(row).copy_from_slice(&bias[first..first + len]),
+                    None => sums(row).fill(0.0),
+                }
+            }
+            for (k, row) in (0..depth).step_by(STEPS).flat_map(|k| (0..rows).map(move |row| (k, row))) {
+                let (factors, b) = (&a[row * depth..][k..depth.min(k + STEPS)], &b[k * columns + first..]);
+                dispatch!(level, V => add_rows::<V>(sums(row), factors, b, columns));
+            }
+            if let Some(clamp) = finish.clamp {
+                (0..rows).flat_map(sums).for_each(|sum| *sum = clamp.apply_one(*sum));
+            }
+        }
+    });
+}
+
+/// Adds the start of each of the first rows of `b`, times its factor.
+#[inline(always)]
+fn add_rows<V: Vector>(sums: &mut [f32], factors: &[f32], b: &[f32], stride: usize) {
+    for (column, sums) in (0..).step_by(V::LANES).zip(sums.chunks_mut(V::LANES)) {
+        let mut sum = V::read(sums);
+        for (row, &factor) in factors.iter().enumerate() {
+            sum = V::read(&b[row * stride + column..]).mul_add(V::splat(factor), sum);
+        }
+        sum.write(sums);
+    }
 }
 
 #[inline(always)]

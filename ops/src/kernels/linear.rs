@@ -1,9 +1,13 @@
 //! Dense rows times packed weights, with what follows done while the results are in cache.
 
+use std::ops::Range;
+
+use smallvec::SmallVec;
+
 use super::gate::Gate;
 use super::gemm::{Finish, Panels};
 use super::team::{SharedOut, Team, even_part};
-use super::tile::{Block, PANEL, TILE_ROWS, strip_width};
+use super::tile::{Block, TILE_ROWS, strip_width};
 use crate::OpResult;
 
 /// The most rows that go through all panels together.
@@ -11,38 +15,47 @@ const BLOCK_ROWS: usize = 132;
 /// The most columns that are computed before the gate is applied to them.
 const GATED_COLUMNS: usize = 128;
 
-/// `out = gate(finish(a * b))`. No size is zero.
-pub(crate) fn multiply(
-    team: Team<'_>,
-    a: &[f32],
-    b: &Panels,
-    finish: Finish<'_>,
-    gate: Option<Gate>,
-    out: &mut [f32],
-) -> OpResult {
-    let (rows, depth) = (a.len() / b.depth, b.depth);
-    assert!(b.matrices == 1 && rows * b.columns == out.len());
-    finish.assert_fits(b.columns, out);
-    let (level, panels, out, width) = (team.level, b.floats()?, SharedOut::new(out), strip_width(team.level));
-    let (blocks, strips) = (rows.div_ceil(block_rows(depth)), b.columns.div_ceil(width));
+/// `out = gate(finish(rows * weights))`
+pub(crate) struct Layer<'a> {
+    pub weights: &'a Panels,
+    pub finish: Finish<'a>,
+    pub gate: Option<Gate>,
+    pub out: SharedOut<'a>,
+}
+
+/// Takes the rows of `a` through each of the layers, as one job. No size is zero.
+pub(crate) fn multiply(team: Team<'_>, a: &[f32], layers: &[Layer<'_>]) -> OpResult {
+    let (level, width, depth) = (team.level, strip_width(team.level), layers[0].weights.depth);
+    let (rows, mut strips, mut panels) = (a.len() / depth, 0, SmallVec::<[_; 4]>::new());
+    for Layer { weights, finish, out, .. } in layers {
+        assert!(weights.matrices == 1 && weights.depth == depth);
+        // SAFETY: no piece has started.
+        finish.assert_fits(weights.columns, unsafe { out.slice(0, rows * weights.columns) });
+        let first = strips;
+        strips += weights.columns.div_ceil(width);
+        panels.push((first..strips, weights.floats()?));
+    }
+    let blocks = block_count(rows, depth, team.threads());
     let starts: [usize; BLOCK_ROWS] = std::array::from_fn(|row| row * depth);
-    let most_strips = if gate.is_some() { GATED_COLUMNS / width } else { strips };
     team.share(blocks * strips, rows / blocks * (depth + 8) * width / 16, &|mut items| {
         while !items.is_empty() {
-            let (rows, strip) = (even_part(rows, blocks, items.start / strips), items.start % strips);
-            let count = items.len().min(strips - strip).min(most_strips);
-            let (first, end) = (strip * width, b.columns.min((strip + count) * width));
-            let corner = rows.start * b.columns + first;
+            let (rows, strip) = (block_of(rows, blocks, items.start / strips), items.start % strips);
+            let number = panels.partition_point(|(strips, _)| strips.end <= strip);
+            let (&Layer { weights, finish, gate, out }, (own, b)) = (&layers[number], &panels[number]);
+            let most = if gate.is_some() { GATED_COLUMNS / width } else { strips };
+            let (count, columns) = (items.len().min(own.end - strip).min(most), weights.columns);
+            let first = (strip - own.start) * width;
+            let (end, corner) = (columns.min(first + count * width), rows.start * columns + first);
             let block = Block {
                 a: a[rows.start * depth..].as_ptr(),
                 starts: &starts[..rows.len()],
                 segments: &[0],
                 run: depth,
-                b: panels[first * depth..].as_ptr(),
+                b: b[first * depth..].as_ptr(),
                 columns: end - first,
-                next_b: panels[end.next_multiple_of(PANEL) * depth % panels.len()..].as_ptr(),
+                next_b: if end < columns { &b[end * depth..] } else { panels[(number + 1) % layers.len()].1 }.as_ptr(),
                 out: out.at(corner),
-                out_stride: b.columns,
+                out_stride: columns,
                 bias: finish.bias_at(first),
                 residual: finish.residual_at(out, corner),
                 clamp: finish.clamp,
@@ -51,7 +64,7 @@ pub(crate) fn multiply(
             unsafe {
                 block.run(level);
                 if let Some(gate) = gate {
-                    (0..rows.len()).for_each(|row| gate.apply(level, out.slice(corner + row * b.columns, end - first)));
+                    (0..rows.len()).for_each(|row| gate.apply(level, out.slice(corner + row * columns, end - first)));
                 }
             }
             items.start += count;
@@ -60,8 +73,17 @@ pub(crate) fn multiply(
     Ok(())
 }
 
+/// The rows of a block. All but the last block have whole tiles, which are the fastest.
+fn block_of(rows: usize, blocks: usize, block: usize) -> Range<usize> {
+    let tiles = even_part(rows.div_ceil(TILE_ROWS), blocks, block);
+    tiles.start * TILE_ROWS..rows.min(tiles.end * TILE_ROWS)
+}
+
 /// The weights are streamed once for each block of rows, which is therefore as long as the second-level cache allows.
-fn block_rows(depth: usize) -> usize {
-    const CACHED_FLOATS: usize = 50 << 10;
-    (CACHED_FLOATS / depth / TILE_ROWS * TILE_ROWS).clamp(6 * TILE_ROWS, BLOCK_ROWS)
+/// If there are rows enough, each thread gets blocks of its own, whose rows then stay with it from layer to layer.
+fn block_count(rows: usize, depth: usize, threads: usize) -> usize {
+    const CACHED_FLOATS: usize = 100 << 10;
+    const FEWEST_ROWS: usize = 8 * TILE_ROWS;
+    let needed = rows.div_ceil((CACHED_FLOATS / depth / TILE_ROWS * TILE_ROWS).clamp(FEWEST_ROWS, BLOCK_ROWS));
+    if rows >= threads * FEWEST_ROWS { needed.next_multiple_of(threads) } else { needed }
 }

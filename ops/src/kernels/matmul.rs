@@ -11,6 +11,8 @@ use crate::simd::Level;
 
 /// Up to this many rows, packing a transposed right-hand side costs more than it saves.
 const DOT_ROWS: usize = 24;
+/// The same for one that is not transposed.
+const COMBINED_ROWS: usize = 3;
 /// The most floats that are packed at once for a single use.
 const SLAB: usize = 1 << 20;
 
@@ -72,6 +74,10 @@ pub(crate) fn multiply(
     }
     if b.transposed && b.rows >= PANEL && a.rows <= if packed.is_some() { 2 } else { DOT_ROWS } {
         dot::multiply(team, a.data, b.data, b.rows, finish, out);
+        return Ok(());
+    }
+    if !b.transposed && b.rows > 0 && packed.is_none() && a.rows <= COMBINED_ROWS {
+        dot::combine_rows(team, a.data, b.data, b.rows, finish, out);
         return Ok(());
     }
     let rows = Rows::dense(a.data, a.rows, 1, a.columns);

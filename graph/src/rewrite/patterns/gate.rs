@@ -34,9 +34,18 @@ pub(super) fn find(survey: &Survey<'_>, curve: Site<'_>) -> Option<Found> {
         }
         tip = draft.take(next);
     }
-    draft.input(x?);
+    // An element-wise chain does as well for SiLU, unless a product can take it in.
+    draft.input(x.filter(|&x| *curve.kind != Kind::Sigmoid || follows_product(survey, x, 2))?);
     take_polynomial(survey, &mut draft, curve.inputs[0], &mut MOST_BEFORE.clone())?;
     Some((draft, Shortcut::Gate))
+}
+
+/// Whether a version comes from a product, by way of no more than this many sums.
+fn follows_product(survey: &Survey<'_>, version: VersionId, sums: usize) -> bool {
+    survey.source(version).is_some_and(|site| match site.kind {
+        Kind::Add => sums > 0 && site.inputs.iter().any(|&input| follows_product(survey, input, sums - 1)),
+        kind => matches!(kind, Kind::MatMul | Kind::Gemm { .. }),
+    })
 }
 
 /// Takes the nodes that make `version` from the draft's first input and constants.

@@ -8,6 +8,7 @@ mod gate;
 mod linear;
 mod norm;
 mod shapes;
+mod siblings;
 mod survey;
 
 use std::collections::HashMap;
@@ -91,6 +92,7 @@ pub(super) fn fuse_groups(ir: &mut Ir) {
     let survey = Survey::new(ir);
     let groups = shapes::find_all(&survey).into_iter().map(|found| finish(&survey, found)).collect();
     replace(ir, groups);
+    siblings::join(ir);
 }
 
 /// The node for a group, still without the output of its pack.

@@ -180,8 +180,8 @@ impl Exporter {
         let mut scores = self.product(query, key);
         for _ in 0..self.dice.below(4) {
             let (batch, tokens) = (if self.strays() { 2 } else { self.batch }, self.tokens);
-            let shape = &[&[batch, 1, 1, tokens][..], &[tokens, tokens], &[HEADS, tokens, 1]][self.dice.below(3)];
-            let bias = self.net.input(shape);
+            let shapes = [vec![batch, 1, 1, tokens], vec![tokens, tokens], vec![HEADS, tokens, 1]];
+            let bias = self.net.input(&shapes[self.dice.below(3)]);
             scores = match self.dice.below(3) {
                 0 => self.with("Div", scores, 1.5),
                 1 => self.commuting("Add", scores, bias),
@@ -290,7 +290,7 @@ fn a_quantised_product_takes_in_its_scales_bias_and_gate() {
         let floats = exporter.net.op("Cast", &[sums], &[("to", "float".into())]);
         let (scaled, bias) = (exporter.commuting("Mul", floats, scale), exporter.per_column(37));
         let y = exporter.commuting("Add", scaled, bias);
-        let y = exporter.gate(y);
+        let y = exporter.op(["Gelu", "Relu"][seed as usize % 2], &[y]);
         assert_eq!(exporter.steps_and_tensors(y), (1, 3), "seed {seed}: the others are both sides, widened");
     }
 }
@@ -313,9 +313,9 @@ fn a_whole_layer_is_a_few_nodes() {
         let mut exporter = Exporter::new(seed, false);
         let x = exporter.tokens();
         let y = exporter.layer(x);
-        // Six products, four reshapes, two norms and attention, with perhaps its scale.
+        // Three products as one and three more, four reshapes, two norms and attention, with perhaps its scale.
         let (steps, _) = exporter.steps_and_tensors(y);
-        assert!(matches!(steps, 13 | 14), "seed {seed}: {steps} steps");
+        assert!(matches!(steps, 11 | 12), "seed {seed}: {steps} steps");
     }
 }
 

@@ -1,9 +1,9 @@
 //! A product with the transposes before it, and the bias, residual and activation after it.
 
-use ringmail_devices::{DType, Shape, Tensor};
+use ringmail_devices::{DType, Shape, Tensor, Value, ValueInternals};
 use smallvec::SmallVec;
 
-use super::{Group, repeating, with_inputs};
+use super::{Group, Member, Shortcut, repeating, with_inputs};
 use crate::builtin::general::checks::product;
 use crate::builtin::general::{Unary, UnaryFunction};
 use crate::builtin::nn::charge_sums;
@@ -16,10 +16,10 @@ use crate::builtin::nn::rows::Gelu;
 use crate::kernels::gate::Gate;
 use crate::kernels::gemm::{Finish, Panels, Residual};
 use crate::kernels::integer::{self, WidePanels};
-use crate::kernels::linear;
+use crate::kernels::linear::{self, Layer};
 use crate::kernels::matmul::{self, Matrix};
 use crate::kernels::pointwise::Clamp;
-use crate::kernels::team::Team;
+use crate::kernels::team::{SharedOut, Team};
 use crate::{Inputs, Op, OpContext, OpResult};
 
 /// The inputs of a product besides the first.
@@ -107,6 +107,18 @@ struct Epilogue {
     left: usize,
 }
 
+impl Epilogue {
+    /// A residual that has been taken from the inputs is in the output.
+    fn finish<'a>(&self, inputs: &'a Inputs<'_>) -> OpResult<Finish<'a>> {
+        let residual = match self.residual {
+            Some(index) if inputs.has_input(index) => Residual::Other(inputs.slice(index)?),
+            Some(_) => Residual::InPlace,
+            None => Residual::None,
+        };
+        Ok(Finish { bias: self.bias.map(|index| inputs.slice(index)).transpose()?, residual, clamp: self.clamp })
+    }
+}
+
 impl LinearParts {
     /// Takes on as many of the last members as fit a result of this shape. Without `is_packed`, only a bias does.
     fn epilogue(&self, group: &Group, inputs: &Inputs<'_>, shape: &[usize], is_packed: bool) -> Option<Epilogue> {
@@ -145,23 +157,29 @@ impl LinearParts {
         inputs.value(self.packed?).ok()?.get()
     }
 
-    pub(super) fn run(&self, group: &Group, cx: &mut OpContext<'_>) -> Option<OpResult> {
-        let shapes = [cx.input(0).ok()?.shape(), cx.input(self.right).ok()?.shape()];
+    /// The product's sizes, what follows it, and whether packed weights can be used.
+    fn plan(&self, group: &Group, inputs: &Inputs<'_>) -> Option<(Batched, Epilogue, bool)> {
+        let shapes = [inputs.input(0).ok()?.shape(), inputs.input(self.right).ok()?.shape()];
         let (transposes, is_packed) = match self.weights {
             Weights::Floats { transposes, ranks } => {
-                cx.slice::<f32>(0).and(cx.slice::<f32>(self.right)).ok()?;
+                inputs.slice::<f32>(0).and(inputs.slice::<f32>(self.right)).ok()?;
                 let ranks_fit =
                     ranks.iter().zip(shapes).all(|(rank, shape)| rank.is_none_or(|rank| rank == shape.len()));
-                ranks_fit.then_some((transposes, self.panels::<Panels>(cx).is_some() && !transposes[0]))?
+                ranks_fit.then_some((transposes, self.panels::<Panels>(inputs).is_some() && !transposes[0]))?
             }
-            Weights::Integers { .. } => ([false; 2], self.panels::<WidePanels>(cx).map(|_| true)?),
+            Weights::Integers { .. } => ([false; 2], self.panels::<WidePanels>(inputs).map(|_| true)?),
         };
         let plan =
             BatchMatMul::numpy(transposes).plan_shapes(shapes, 1).ok().filter(|plan| !plan.shape.contains(&0))?;
         let epilogue = match shapes[1].len() {
-            2 if plan.stacked().1 == 1 => self.epilogue(group, cx, &plan.shape, is_packed)?,
+            2 if plan.stacked().1 == 1 => self.epilogue(group, inputs, &plan.shape, is_packed)?,
             _ => self.bias.is_none().then(|| Epilogue { left: self.then.len(), ..Epilogue::default() })?,
         };
+        Some((plan, epilogue, is_packed))
+    }
+
+    pub(super) fn run(&self, group: &Group, cx: &mut OpContext<'_>) -> Option<OpResult> {
+        let (plan, epilogue, is_packed) = self.plan(group, cx)?;
         let result = match &self.weights {
             Weights::Floats { .. } => self.multiply_floats(cx, &plan, &epilogue, is_packed),
             Weights::Integers { zero_point, scales } => {
@@ -184,21 +202,16 @@ impl LinearParts {
         let is_spare =
             |&index: &usize| then.left == 0 && ![Some(0), Some(self.right), then.bias].contains(&Some(index));
         let taken = then.residual.filter(is_spare).and_then(|index| cx.take_input(index));
-        let residual = match then.residual {
-            Some(_) if taken.is_some() => Residual::InPlace,
-            Some(index) => Residual::Other(cx.slice(index)?),
-            None => Residual::None,
-        };
         let mut result = match taken {
             Some(taken) if taken.shape() == &plan.shape[..] => taken,
             Some(taken) => taken.reshape(&plan.shape)?,
             None => cx.alloc_output(0, DType::F32, &plan.shape)?,
         };
-        let finish = Finish { bias: then.bias.map(|index| cx.slice(index)).transpose()?, residual, clamp: then.clamp };
+        let finish = then.finish(cx)?;
         let (team, operands, out) = (Team::of(cx), [cx.slice(0)?, cx.slice(self.right)?], result.as_mut_slice()?);
         charge_sums(cx, out.len(), plan.sizes.depth);
         match self.panels(cx).filter(|_| is_packed) {
-            Some(panels) => linear::multiply(team, operands[0], panels, finish, then.gate, out)?,
+            Some(weights) => linear::multiply(team, operands[0], &[Layer { weights, finish, gate: then.gate, out: SharedOut::new(out) }])?,
             None if then.bias.is_some() => {
                 let (a, b) = plan.pair(operands, 0);
                 matmul::multiply(team, a, b, None, finish, out)?;
@@ -227,13 +240,66 @@ impl LinearParts {
             }
         }
         let left = Quantised::of(cx, 0, zero_point, [1, 1]).ok()?;
-        let [bias, residual] = [then.bias, then.residual].map(|index| cx.slice(index?).ok());
-        let finish = Finish { bias, residual: residual.map_or(Residual::None, Residual::Other), clamp: then.clamp };
+        let finish = then.finish(cx).ok()?;
         charge_sums(cx, rows * columns, panels.depth);
         Some(cx.alloc_output(0, DType::F32, shape).and_then(|mut result| {
             let (a, out) = (left.matrix(0, [rows, panels.depth], rows), result.as_mut_slice()?);
             integer::multiply_to_floats(Team::of(cx), a, panels, &factors, finish, then.gate, out)?;
             Ok(result)
         }))
+    }
+}
+
+/// Groups that each multiply input 0 by packed floats, and give one output. They run as one job.
+pub struct Siblings(pub Vec<Member>);
+
+impl Siblings {
+    /// Whether an op can be one of them.
+    pub fn admit(op: &dyn Op) -> bool {
+        Siblings::parts(op).is_some()
+    }
+
+    fn parts(op: &dyn Op) -> Option<(&Group, &LinearParts)> {
+        let group = downcast::<Group>(op)?;
+        match &group.shortcut {
+            Shortcut::Linear(parts @ LinearParts { weights: Weights::Floats { .. }, packed: Some(_), .. }) => Some((group, parts)),
+            _ => None,
+        }
+    }
+
+    /// The shape of a member's result, and its weights and epilogue with the indexes of the shared inputs.
+    fn plan<'a>(member: &Member, inputs: &'a Inputs<'_>) -> Option<(Shape, &'a Panels, Epilogue)> {
+        let (group, parts) = Siblings::parts(&*member.op)?;
+        let (plan, then, true) = with_inputs(inputs, &member.inputs, |own| parts.plan(group, own))? else { return None };
+        let shared = |index: usize| member.inputs[index].input();
+        let weights = inputs.value(shared(parts.packed?)).ok()?.get()?;
+        (then.left == 0 && then.residual.is_none()).then(|| (plan.shape, weights, Epilogue { bias: then.bias.map(shared), ..then }))
+    }
+
+    fn run_together(&self, cx: &OpContext<'_>) -> Option<OpResult<SmallVec<[Tensor; 4]>>> {
+        let plans = self.0.iter().map(|member| Siblings::plan(member, cx)).collect::<Option<SmallVec<[_; 4]>>>()?;
+        let results = plans.iter().map(|(shape, ..)| cx.alloc(DType::F32, shape)).collect::<OpResult<SmallVec<_>>>();
+        Some(results.and_then(|mut results| {
+            let mut layers = SmallVec::<[_; 4]>::new();
+            for (&(_, weights, ref then), result) in plans.iter().zip(&mut results) {
+                charge_sums(cx, Tensor::len(result), weights.depth);
+                let (finish, out) = (then.finish(cx)?, SharedOut::new(result.as_mut_slice()?));
+                layers.push(Layer { weights, finish, gate: then.gate, out });
+            }
+            linear::multiply(Team::of(cx), cx.slice(0)?, &layers)?;
+            drop(layers);
+            Ok(results)
+        }))
+    }
+}
+
+impl Op for Siblings {
+    fn run(&self, cx: &mut OpContext<'_>) -> OpResult {
+        let results: SmallVec<[Value; 4]> = match self.run_together(cx) {
+            Some(results) => results?.into_iter().map(Value::from).collect(),
+            None => self.0.iter().map(|member| member.run(cx, &|_| Value::UNSET)).collect::<OpResult<_>>()?,
+        };
+        results.into_iter().enumerate().for_each(|(index, result)| cx.set_output(index, result));
+        Ok(())
     }
 }

@@ -14,7 +14,7 @@ use std::sync::Arc;
 
 pub use attention::{AttentionParts, Factor, ScoreOp, Turned};
 pub use kind::Kind;
-pub use linear::{LinearParts, Pack, Then, Weights};
+pub use linear::{LinearParts, Pack, Siblings, Then, Weights};
 pub use norm::NormParts;
 use ringmail_devices::{DType, Value, ValueInternals};
 pub use shapes::{Memo, ShapeOfTransposed};
@@ -42,6 +42,29 @@ pub enum Source {
     Input(usize),
     /// The output of the member with this index.
     Member(usize),
+}
+
+impl Source {
+    /// The index of the input. A member's output counts as input 0.
+    fn input(self) -> usize {
+        if let Source::Input(index) = self { index } else { 0 }
+    }
+}
+
+impl Member {
+    /// Runs the op by itself. `result` gives the output of an earlier member.
+    fn run(&self, cx: &OpContext<'_>, result: &dyn Fn(usize) -> Value) -> OpResult<Value> {
+        let value = |source: &Source| match *source {
+            Source::Input(index) => to_standard(cx, value_or_unset(cx, index)),
+            Source::Member(index) => Ok(result(index)),
+        };
+        let inputs = self.inputs.iter().map(value).collect::<OpResult<SmallVec<[Value; 4]>>>()?;
+        let mut outputs = exec::call(&*self.op, 0, &inputs, 1, cx.host()).map_err(|error| {
+            let within = error.member().unwrap_or(0);
+            error.in_member(self.position + within)
+        })?;
+        Ok(outputs.remove(0))
+    }
 }
 
 /// What a group is likely to compute. The numbers in its parts are indexes of the group's inputs.
@@ -72,16 +95,8 @@ impl Group {
     fn run_members(&self, cx: &OpContext<'_>, [first, end]: [usize; 2], carried: Value) -> OpResult<Value> {
         let mut results: SmallVec<[Value; 12]> = SmallVec::from_iter([carried]);
         for member in &self.members[first..end] {
-            let value = |source: &Source| match *source {
-                Source::Input(index) => to_standard(cx, value_or_unset(cx, index)),
-                Source::Member(index) => Ok(results[index + 1 - first].clone()),
-            };
-            let inputs = member.inputs.iter().map(value).collect::<OpResult<SmallVec<[Value; 4]>>>()?;
-            let outputs = exec::call(&*member.op, 0, &inputs, 1, cx.host()).map_err(|error| {
-                let within = error.member().unwrap_or(0);
-                error.in_member(member.position + within)
-            });
-            results.extend(outputs?);
+            let result = member.run(cx, &|index| results[index + 1 - first].clone())?;
+            results.push(result);
         }
         Ok(results.pop().unwrap_or(Value::UNSET))
     }
@@ -132,8 +147,8 @@ fn repeating<'a>(inputs: &'a Inputs<'_>, index: usize, shape: &[usize]) -> Optio
     tensor.as_slice().ok().filter(|_| repeats)
 }
 
-/// Lends `work` some of the inputs, in this order. A member's output reads as input 0.
+/// Lends `work` some of the inputs, in this order.
 fn with_inputs<R>(inputs: &Inputs<'_>, sources: &[Source], work: impl FnOnce(&Inputs<'_>) -> R) -> R {
-    let slot = |source: &Source| inputs.indexes[if let Source::Input(index) = *source { index } else { 0 }];
+    let slot = |source: &Source| inputs.indexes[source.input()];
     work(&Inputs { slots: inputs.slots, indexes: &sources.iter().map(slot).collect::<SmallVec<[u32; 8]>>() })
 }

@@ -1,0 +1,72 @@
+//! Ops that are no part of a run: folded, dead or repeated.
+
+use ringmail::{Graph, Net, Tensor};
+
+use crate::support::*;
+
+/// `y = x + (a * b + c)`, with `a`, `b` and `c` in the workspace.
+fn with_weights(c: &[f32]) -> Graph {
+    let mut g = Graph::new();
+    let x = g.input::<Tensor>("x");
+    let [a, b, c] = [("a", &[2.0, 2.0][..]), ("b", &[3.0]), ("c", c)].map(|(name, values)| g.state(name, floats(values)));
+    let product = g.op("Mul").inputs([a, b]).output("product");
+    let sum = g.op("Add").inputs([product, c]).output("sum");
+    g.op("Add").inputs([x, sum]).output("y");
+    g
+}
+
+fn answer(net: &Net) -> f32 {
+    net.run().input("x", floats(&[100.0])).wait().unwrap().tensor("y").unwrap().as_slice().unwrap()[0]
+}
+
+/// The first word of why each op that is in no chain does not run.
+fn fates(net: &Net) -> Vec<String> {
+    let plan = net.plan();
+    let is_run = |index| plan.chains().any(|chain| chain.ops().contains(&index));
+    let fate = |(index, op): (usize, ringmail::PlannedOp<'_>)| match is_run(index) {
+        true => "run".into(),
+        false => op.reason().split(':').next().unwrap().into(),
+    };
+    plan.ops().enumerate().map(fate).collect()
+}
+
+#[test]
+fn folded_ops_follow_each_swap() {
+    let net = threads(2).load(with_weights(&[1.0])).wait().unwrap();
+    assert_eq!((fates(&net), answer(&net)), (["folded", "folded", "run"].map(String::from).into(), 107.0));
+    // The product was not kept, so the first swap needs it again.
+    for (name, value, expected) in [("c", 5.0, 111.0), ("b", 4.0, 113.0), ("c", 0.0, 108.0)] {
+        net.workspace().swap().set(name, floats(&[value])).wait().unwrap();
+        assert_eq!(answer(&net), expected);
+    }
+}
+
+#[test]
+fn a_fold_that_fails_is_its_ops_error() {
+    let engine = threads(2);
+    let folded = engine.load(with_weights(&[1.0; 3])).wait().err().unwrap();
+    let as_written = engine.load(with_weights(&[1.0; 3])).rewrites(false).wait().unwrap();
+    let plain = as_written.run().input("x", floats(&[0.0])).wait().err().unwrap();
+    assert_eq!((folded.to_string(), folded.kind()), (plain.to_string(), plain.kind()));
+}
+
+#[test]
+fn a_result_of_weights_alone_is_computed_in_each_run() {
+    let net = threads(2).load(with_weights(&[1.0])).outputs(["sum"]).wait().unwrap();
+    assert_eq!(fates(&net), ["run", "run", "dropped"]);
+}
+
+#[test]
+fn only_pure_ops_are_shared_dropped_or_folded() {
+    let (mut g, counter) = (Graph::new(), Counter::default());
+    let (x, weight) = (g.input::<Tensor>("x"), g.state("weight", floats(&[1.0])));
+    let [first, again, other] =
+        [("first", 0.5), ("again", 0.5), ("other", 0.25)].map(|(name, most)| g.op("Clip").input(x).arg("max", most).output(name));
+    g.op("Relu").input(x).output("unread");
+    counter.op(&mut g).input(weight).output("count");
+    g.op("Sum").inputs([first, again, other]).output("y");
+    let net = threads(2).load(g).outputs(["y"]).wait().unwrap();
+    assert_eq!(fates(&net), ["run", "dropped", "run", "dropped", "run", "run"]);
+    assert_eq!([answer(&net), answer(&net)], [1.25; 2]);
+    assert_eq!(counter.count(), 2);
+}
