@@ -20,7 +20,7 @@ pub(crate) struct Panels {
     /// Indexed by matrix, panel, depth and column.
     data: Tensor,
     pub(super) matrices: usize,
-    pub(super) depth: usize,
+    pub depth: usize,
     pub(super) columns: usize,
 }
 

@@ -206,7 +206,7 @@ pub struct Reduce {
 
 impl Reduce {
     /// Which axes of input 0 are reduced.
-    fn reduced_axes(&self, inputs: &Inputs<'_>) -> OpResult<Reduced> {
+    pub(crate) fn reduced_axes(&self, inputs: &Inputs<'_>) -> OpResult<Reduced> {
         let takes_bools = matches!(self.reduction, Reduction::Max | Reduction::Min);
         let shape = if takes_bools { Class::NumberOrBool } else { Class::Number }.input(inputs, 0)?.shape();
         let listed: Option<SmallVec<[i64; 8]>> =
