@@ -8,7 +8,8 @@ use crate::support::*;
 fn with_weights(c: &[f32]) -> Graph {
     let mut g = Graph::new();
     let x = g.input::<Tensor>("x");
-    let [a, b, c] = [("a", &[2.0, 2.0][..]), ("b", &[3.0]), ("c", c)].map(|(name, values)| g.state(name, floats(values)));
+    let [a, b, c] =
+        [("a", &[2.0, 2.0][..]), ("b", &[3.0]), ("c", c)].map(|(name, values)| g.state(name, floats(values)));
     let product = g.op("Mul").inputs([a, b]).output("product");
     let sum = g.op("Add").inputs([product, c]).output("sum");
     g.op("Add").inputs([x, sum]).output("y");
@@ -60,8 +61,8 @@ fn a_result_of_weights_alone_is_computed_in_each_run() {
 fn only_pure_ops_are_shared_dropped_or_folded() {
     let (mut g, counter) = (Graph::new(), Counter::default());
     let (x, weight) = (g.input::<Tensor>("x"), g.state("weight", floats(&[1.0])));
-    let [first, again, other] =
-        [("first", 0.5), ("again", 0.5), ("other", 0.25)].map(|(name, most)| g.op("Clip").input(x).arg("max", most).output(name));
+    let [first, again, other] = [("first", 0.5), ("again", 0.5), ("other", 0.25)]
+        .map(|(name, most)| g.op("Clip").input(x).arg("max", most).output(name));
     g.op("Relu").input(x).output("unread");
     counter.op(&mut g).input(weight).output("count");
     g.op("Sum").inputs([first, again, other]).output("y");

@@ -10,10 +10,10 @@ use super::matmul::multiply_block;
 use super::team::{SharedOut, Team, even_part};
 use super::tile::PANEL;
 use crate::OpResult;
-use crate::simd::{Level, MAX_LANES, Vector, dispatch};
+use crate::simd::{Level, MAX_LANES, Vector, dispatch, prefetch};
 
 /// The queries whose scores are held at once.
-const BLOCK_ROWS: usize = 24;
+const BLOCK_ROWS: usize = 48;
 /// The most queries in one item of work. Each item packs its head's keys and values.
 const ITEM_ROWS: usize = 192;
 
@@ -140,6 +140,18 @@ impl Attention<'_> {
         })
     }
 
+    /// Asks for a query, key and value of the next head. They are short and far apart, so the processor would not.
+    #[inline(always)]
+    fn prefetch_row(&self, [batch, head, row]: [usize; 3]) {
+        let shared = if self.group == 1 { head } else { head / self.group };
+        for (Grid { data, strides }, head, len) in
+            [(self.query, head, self.depth), (self.key, shared, self.depth), (self.value, shared, self.width)]
+        {
+            let start = batch * strides[0] + head * strides[1] + row * strides[2];
+            (0..len).step_by(PANEL).for_each(|column| prefetch(data.as_ptr().wrapping_add(start + column)));
+        }
+    }
+
     /// Answers as many queries, from `corner` on, as `scores` has rows.
     fn block(&self, level: Level, corner: [usize; 3], packed: [&[f32]; 2], scores: &mut [f32], results: Results<'_>) {
         let ([batch, head, first], padded) = (corner, self.keys.next_multiple_of(PANEL));
@@ -174,6 +186,7 @@ impl Attention<'_> {
         });
         dispatch!(level, V => {
             for (row, scores) in scores.chunks_exact_mut(padded).enumerate() {
+                self.prefetch_row([batch, head + 1, first + row]);
                 factors[row] = 1.0 / exponentiate::<V>(scores, largest[row]);
             }
         });

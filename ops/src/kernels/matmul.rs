@@ -132,7 +132,7 @@ pub(super) unsafe fn multiply_block(
     panels: &[f32],
     (out, start, out_stride): (SharedOut<'_>, usize, usize),
 ) {
-    const MOST_ROWS: usize = 32;
+    const MOST_ROWS: usize = 48;
     assert!((rows - 1) * a_stride + depth <= a.len() && columns.next_multiple_of(PANEL) * depth <= panels.len());
     let starts: [usize; MOST_ROWS] = std::array::from_fn(|row| row * a_stride);
     let block = Block {

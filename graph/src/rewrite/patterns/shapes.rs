@@ -5,7 +5,7 @@ use std::sync::Arc;
 use ringmail_ops::builtin::nn::fused::groups::{Memo, ShapeOfTransposed};
 
 use super::{Draft, Found, Kind, Shortcut, Site, Survey};
-use crate::ir::{Action, Ir, NodeId};
+use crate::ir::{Action, Ir, NodeId, VersionId};
 use crate::rewrite::constants::is_pure;
 use crate::rewrite::cpu_op;
 
@@ -14,15 +14,20 @@ const MOST_MEMBERS: usize = 48;
 const MOST_TRANSPOSES: usize = 4;
 
 /// Has `Shape` look at a tensor before it is transposed, so that it does not keep the transpose from joining a group.
+/// A transpose after a product ends its group, so there `Shape` is best left where it is.
 pub(super) fn read_past_transposes(ir: &mut Ir) {
     let writers = ir.writers();
+    let kind_of_source = |ir: &Ir, version: VersionId| {
+        writers[version as usize].and_then(|writer| cpu_op(&ir.nodes[writer as usize])).map(|op| Kind::of(&**op))
+    };
     for id in 0..ir.nodes.len() {
         for _ in 0..MOST_TRANSPOSES {
             let node = &ir.nodes[id];
             if let Some(op) = cpu_op(node)
                 && let [input] = node.inputs[..]
                 && let Some(source) = writers[input as usize].map(|writer| &ir.nodes[writer as usize])
-                && let Some(Kind::Transpose(axes)) = cpu_op(source).map(|op| Kind::of(&**op))
+                && let Some(Kind::Transpose(axes)) = kind_of_source(ir, input)
+                && kind_of_source(ir, source.inputs[0]) != Some(Kind::MatMul)
                 && let Some(op) = ShapeOfTransposed::new(&**op, &axes).filter(|_| source.after.is_empty())
             {
                 (ir.nodes[id].inputs[0], ir.nodes[id].action) = (source.inputs[0], Action::Op(Arc::new(op)));

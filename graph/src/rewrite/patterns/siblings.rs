@@ -61,5 +61,11 @@ fn joint(family: Vec<Node>) -> Node {
         members.extend_from_slice(&node.members);
         outputs.extend_from_slice(&node.outputs);
     }
-    Node { action: Action::Op(Arc::new(Siblings(siblings))), inputs: draft.inputs, outputs, members, ..family[0].clone() }
+    Node {
+        action: Action::Op(Arc::new(Siblings(siblings))),
+        inputs: draft.inputs,
+        outputs,
+        members,
+        ..family[0].clone()
+    }
 }

@@ -211,7 +211,11 @@ impl LinearParts {
         let (team, operands, out) = (Team::of(cx), [cx.slice(0)?, cx.slice(self.right)?], result.as_mut_slice()?);
         charge_sums(cx, out.len(), plan.sizes.depth);
         match self.panels(cx).filter(|_| is_packed) {
-            Some(weights) => linear::multiply(team, operands[0], &[Layer { weights, finish, gate: then.gate, out: SharedOut::new(out) }])?,
+            Some(weights) => linear::multiply(
+                team,
+                operands[0],
+                &[Layer { weights, finish, gate: then.gate, out: SharedOut::new(out) }],
+            )?,
             None if then.bias.is_some() => {
                 let (a, b) = plan.pair(operands, 0);
                 matmul::multiply(team, a, b, None, finish, out)?;
@@ -262,7 +266,9 @@ impl Siblings {
     fn parts(op: &dyn Op) -> Option<(&Group, &LinearParts)> {
         let group = downcast::<Group>(op)?;
         match &group.shortcut {
-            Shortcut::Linear(parts @ LinearParts { weights: Weights::Floats { .. }, packed: Some(_), .. }) => Some((group, parts)),
+            Shortcut::Linear(parts @ LinearParts { weights: Weights::Floats { .. }, packed: Some(_), .. }) => {
+                Some((group, parts))
+            }
             _ => None,
         }
     }
@@ -270,10 +276,13 @@ impl Siblings {
     /// The shape of a member's result, and its weights and epilogue with the indexes of the shared inputs.
     fn plan<'a>(member: &Member, inputs: &'a Inputs<'_>) -> Option<(Shape, &'a Panels, Epilogue)> {
         let (group, parts) = Siblings::parts(&*member.op)?;
-        let (plan, then, true) = with_inputs(inputs, &member.inputs, |own| parts.plan(group, own))? else { return None };
+        let (plan, then, true) = with_inputs(inputs, &member.inputs, |own| parts.plan(group, own))? else {
+            return None;
+        };
         let shared = |index: usize| member.inputs[index].input();
         let weights = inputs.value(shared(parts.packed?)).ok()?.get()?;
-        (then.left == 0 && then.residual.is_none()).then(|| (plan.shape, weights, Epilogue { bias: then.bias.map(shared), ..then }))
+        (then.left == 0 && then.residual.is_none())
+            .then(|| (plan.shape, weights, Epilogue { bias: then.bias.map(shared), ..then }))
     }
 
     fn run_together(&self, cx: &OpContext<'_>) -> Option<OpResult<SmallVec<[Tensor; 4]>>> {
