@@ -194,11 +194,14 @@ impl Plan {
         part.iter().for_each(|(part, _)| part.add_waits(&mut ir));
         planner.attach_branches(&net, &mut ir, branches)?;
         part.iter().for_each(|(part, _)| part.renumber(&mut ir));
+        let whole = part.map_or(&net, |(_, whole)| whole);
         // A plan for show may have taken real inputs for weights.
         let is_guessed = ports.inputs.iter().any(|port| ir.versions[port.slot as usize].constant);
-        planner.rewrite(&mut ir, &net, if is_guessed { Folding::Literals } else { Folding::All });
+        planner.rewrite(&mut ir, whole, if is_guessed { Folding::Literals } else { Folding::All });
         let folded = fold::extract(&mut ir);
-        place::note_absent_ops(&mut placements, &ir, &folded);
+        if part.is_none() {
+            place::note_absent_ops(&mut placements, &ir, &folded);
+        }
 
         let stays = |port: &&Port| request.kept_on_device.iter().any(|name| **name == *port.name);
         let wanted = tasks::Wanted {
@@ -210,7 +213,7 @@ impl Plan {
                 .chain(fold::results(&ir, &folded))
                 .collect(),
         };
-        let built = tasks::build(ir, part.map_or(&net, |(_, whole)| whole).clone(), None, net_type, &wanted);
+        let built = tasks::build(ir, whole.clone(), None, net_type, &wanted);
 
         let folded_reads: BTreeSet<u32> = folded.iter().flat_map(|op| op.inputs.iter().copied()).collect();
         let state_reads = ports.state_reads.into_iter().map(|port| StateRead {

@@ -52,6 +52,9 @@ impl LayoutAware {
         if downcast::<Chain>(op).is_some() {
             return Some(LayoutAware { starts: false, also_reads: 1..usize::MAX, replacement: None });
         }
+        if downcast::<Group>(op).is_some_and(Group::works_out_shapes) {
+            return Some(LayoutAware { starts: false, also_reads: 1..usize::MAX, replacement: None });
+        }
         let order = (Unary::of(op).map(|_| Order::Nchw))
             .or_else(|| downcast::<Reduce>(op).map(|_| Order::Nchw))
             .or_else(|| downcast::<ClampBetween>(op).map(|_| Order::Nchw))

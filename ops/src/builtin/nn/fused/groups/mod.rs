@@ -101,6 +101,11 @@ impl Group {
         Ok(results.pop().unwrap_or(Value::UNSET))
     }
 
+    /// Whether the output follows from shapes alone, so that no input need be converted for it.
+    pub(super) fn works_out_shapes(&self) -> bool {
+        matches!(&self.shortcut, Shortcut::Shapes(memo) if !memo.reshapes)
+    }
+
     /// Whether the output has the layout of input 0, which may have channels last.
     pub(super) fn keeps_layout(&self) -> bool {
         matches!(self.shortcut, Shortcut::Gate)

@@ -22,7 +22,7 @@ pub struct Memo {
     /// For each input, whether more than its shape matters.
     reads_elements: Vec<bool>,
     /// Whether the last member is a `Reshape` of an input, so that only its new shape can be remembered.
-    reshapes: bool,
+    pub(super) reshapes: bool,
     last: RwLock<Option<(Key, Value)>>,
 }
 
@@ -40,7 +40,7 @@ impl Memo {
                 continue;
             }
             let tensor = inputs.input(index).ok()?;
-            key.push((tensor.shape().len() as u64) << 8 | tensor.dtype() as u64);
+            key.push((tensor.shape().len() as u64) << 16 | (tensor.layout() as u64) << 8 | tensor.dtype() as u64);
             tensor.shape().iter().for_each(|&dim| key.push(dim as u64));
             if reads_elements {
                 let (words, rest) =
