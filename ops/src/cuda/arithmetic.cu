@@ -56,3 +56,23 @@ extern "C" __global__ void weighted_sum(float* y, const float* a, const float* a
         y[i] = b ? __fadd_rn(first, __fmul_rn(b[i], *b_weight)) : first;
     }
 }
+
+// Sets `y` to `alpha * y + beta * c`. `c` may be null.
+extern "C" __global__ void scale_and_add(float* y, const float* c, float alpha, float beta, Walk walk, i64 count) {
+    FOR_EACH(i, count) {
+        i64 at, unused;
+        locate(walk, i, at, unused);
+        y[i] = c ? y[i] * alpha + beta * c[at] : y[i] * alpha;
+    }
+}
+
+// Gives `start + i * step`, as doubles or as int64.
+extern "C" __global__ void count_up(void* y, int type, u64 start, u64 step, i64 count) {
+    FOR_EACH(i, count) {
+        if (type == F64) {
+            ((double*)y)[i] = from_bits<double>(start) + (double)i * from_bits<double>(step);
+        } else {
+            ((u64*)y)[i] = start + (u64)i * step;
+        }
+    }
+}

@@ -1,9 +1,10 @@
 //! Element-wise arithmetic.
 
-use ringmail_devices::DType;
 use ringmail_devices::cuda::DevicePtr;
+use ringmail_devices::{DType, Tensor};
 
-use super::launch::{Grid, NULL, launch, source, type_code, walk_arg};
+use super::cast::output_as;
+use super::launch::{Grid, NULL, bits_of, launch, source, type_code, walk_arg};
 use super::movement::copy_whole;
 use crate::builtin::general::Operator;
 use crate::builtin::general::kernels::binary::{Pairing, zero_divisor};
@@ -51,4 +52,21 @@ pub(crate) fn weighted_sum(cx: &mut GpuContext<'_>) -> OpResult {
 pub(crate) fn scale(cx: &mut GpuContext<'_>, factor: f32) -> OpResult {
     let (y, x, count) = cx.first_pair()?;
     launch!(cx, Grid::elements(count), scale(y, x, factor, count))
+}
+
+/// Multiplies output 0 by `alpha` in place, and adds `beta` times any input 2.
+pub(crate) fn scale_and_add(cx: &mut GpuContext<'_>, alpha: f32, beta: f32) -> OpResult {
+    let (y, count) = (cx.output_ptr(0)?, cx.output(0)?.len());
+    let (addend, walk) = match cx.has_input(2) && beta != 0.0 {
+        true => (cx.input_ptr(2)?, cx.broadcast_arg([2, 2])?),
+        false if alpha == 1.0 => return Ok(()),
+        false => (NULL, walk_arg([])?),
+    };
+    launch!(cx, Grid::elements(count), scale_and_add(y, addend, alpha, beta, walk, count))
+}
+
+/// Fills output 0 by counting. The start and the step are both float64 or both int64, on the host.
+pub(crate) fn count_up(cx: &mut GpuContext<'_>, start: &Tensor, step: &Tensor) -> OpResult {
+    let (wide, count, start, step) = (start.dtype(), cx.output(0)?.len(), bits_of(start)?, bits_of(step)?);
+    output_as(cx, wide, |cx, y| launch!(cx, Grid::elements(count), count_up(y, type_code(wide)?, start, step, count)))
 }

@@ -1,8 +1,9 @@
 //! Grids, and the forms in which kernels take their arguments.
 
 use ringmail_devices::cuda::{DevicePtr, KernelCall};
-use ringmail_devices::{DType, element_count};
+use ringmail_devices::{DType, Shape, Tensor, element_count};
 
+use crate::builtin::general::kernels::binary::Pairing;
 use crate::builtin::general::kernels::walk::Dim;
 use crate::{GpuContext, OpError, OpResult};
 
@@ -64,8 +65,15 @@ pub(super) fn type_code(dtype: DType) -> OpResult<i32> {
     code.map(|code| code as i32).ok_or_else(|| OpError::new(format!("cannot work on {dtype} on a GPU")))
 }
 
+/// The one element of a tensor on the host, in the low bytes of a word.
+pub(super) fn bits_of(value: &Tensor) -> OpResult<u64> {
+    Ok(value.as_bytes()?.iter().rev().fold(0, |bits, &byte| bits << 8 | u64::from(byte)))
+}
+
+type WalkArg = [usize; 1 + 3 * 32];
+
 /// The kernels' `Walk`, from dimensions that are listed innermost first.
-pub(super) fn walk_arg(dims: impl IntoIterator<Item = Dim<2>>) -> OpResult<[usize; 1 + 3 * 32]> {
+pub(super) fn walk_arg(dims: impl IntoIterator<Item = Dim<2>>) -> OpResult<WalkArg> {
     let mut walk = [0; _];
     for (number, Dim { len, strides: [first, second] }) in dims.into_iter().enumerate() {
         let place = walk[1..].as_chunks_mut().0.get_mut(number);
@@ -87,9 +95,18 @@ impl GpuContext<'_> {
         Ok((self.output_ptr(0)?, self.input_ptr(0)?, self.output(0)?.len()))
     }
 
-    /// Where an input is, or null if the op has too few.
+    /// The kernels' `Walk` through two inputs that broadcast to output 0.
+    pub(super) fn broadcast_arg(&self, [first, second]: [usize; 2]) -> OpResult<WalkArg> {
+        let (output, operands) = (self.output(0)?, [self.input(first)?.shape(), self.input(second)?.shape()]);
+        if output.is_empty() {
+            return walk_arg([]);
+        }
+        walk_arg(Pairing::broadcast(Shape::from_slice(output.shape()), operands).walk().dims())
+    }
+
+    /// Where an input is, or null if it is absent.
     pub(super) fn optional_input(&self, index: usize) -> OpResult<DevicePtr> {
-        if index < self.input_count() { self.input_ptr(index) } else { Ok(NULL) }
+        if self.has_input(index) { self.input_ptr(index) } else { Ok(NULL) }
     }
 
     /// Where an output is, or null if the op has too few.

@@ -9,12 +9,17 @@
 pub(crate) mod arithmetic;
 pub(crate) mod cast;
 mod launch;
+pub(crate) mod logic;
 pub(crate) mod lookup;
 pub(crate) mod movement;
+pub(crate) mod pairwise;
 pub(crate) mod pointwise;
 pub(crate) mod product;
+pub(crate) mod reduce;
+pub(crate) mod rows;
 pub(crate) mod softmax;
 #[cfg(all(test, target_os = "linux"))]
 mod tests;
 pub(crate) mod training;
+pub(crate) mod unary;
 pub(crate) mod window;

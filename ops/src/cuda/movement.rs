@@ -3,7 +3,7 @@
 use ringmail_devices::cuda::DevicePtr;
 use ringmail_devices::{Tensor, TensorInternals};
 
-use super::launch::{Grid, WARP, launch, source, walk_arg};
+use super::launch::{Grid, WARP, bits_of, launch, source, walk_arg};
 use crate::builtin::general::kernels::resample::{PadMode, Resampling};
 use crate::builtin::general::kernels::strided::{Strided, as_matrices};
 use crate::builtin::general::kernels::walk::{Dim, Walk};
@@ -14,8 +14,7 @@ pub(super) const SOURCE: &str = source!("movement.cu");
 /// Fills output 0 with the one element of input 1 or, if there is no such input, with that of `value`.
 pub(crate) fn fill(cx: &mut GpuContext<'_>, value: &Tensor) -> OpResult {
     let (y, source, count) = (cx.output_ptr(0)?, cx.optional_input(1)?, cx.output(0)?.len());
-    let bits = value.as_bytes()?.iter().rev().fold(0, |bits, &byte| bits << 8 | u64::from(byte));
-    launch!(cx, Grid::elements(count), fill(y, source, bits, value.dtype().size() as i32, count))
+    launch!(cx, Grid::elements(count), fill(y, source, bits_of(value)?, value.dtype().size() as i32, count))
 }
 
 /// Copies a tensor from the host to output 0, which has its type and size.

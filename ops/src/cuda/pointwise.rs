@@ -75,7 +75,7 @@ pub(crate) fn local_response(cx: &mut GpuContext<'_>, channels: Channels, respon
 
 /// Adds the biases in input 2, if there is one, to output 0. Each lasts for `run` elements.
 pub(super) fn add_bias(cx: &mut GpuContext<'_>, run: usize) -> OpResult {
-    if cx.input_count() < 3 {
+    if !cx.has_input(2) {
         return Ok(());
     }
     let (y, count) = (cx.output_ptr(0)?, cx.output(0)?.len());

@@ -79,3 +79,28 @@ template <class T, class Combine> __device__ T across_block(T value, Combine com
     __syncthreads();
     return value;
 }
+
+// Calls a function template with one of the four types that all others are widened to.
+#define BY_WIDE_TYPE(type, function, ...)               \
+    switch (type) {                                     \
+        case F32: function<float>(__VA_ARGS__); break;  \
+        case F64: function<double>(__VA_ARGS__); break; \
+        case U64: function<u64>(__VA_ARGS__); break;    \
+        default: function<i64>(__VA_ARGS__);            \
+    }
+
+// An element that was passed in the low bytes of a word.
+template <class T> __device__ __forceinline__ T from_bits(u64 bits) {
+    T value;
+    memcpy(&value, &bits, sizeof(T));
+    return value;
+}
+
+// The compiler warns of `value < 0` for an unsigned type.
+template <class T> __device__ __forceinline__ bool is_negative(T value) { return value <= 0 && value != 0; }
+
+// Unlike `fmax` and `fmin`, these give NaN if either value is.
+template <class T> __device__ __forceinline__ T larger(T a, T b) { return b > a || b != b ? b : a; }
+template <class T> __device__ __forceinline__ T smaller(T a, T b) { return b < a || b != b ? b : a; }
+
+__device__ __forceinline__ float infinity() { return __uint_as_float(0x7f800000u); }

@@ -71,6 +71,10 @@ pub(crate) fn multiply_each(
         return Ok(());
     }
     let whole = Shape::from_slice(&cx.output(0)?.shape()[..batches[0].len()]);
+    if product(&batches[1]) == 1 && !transposes[0] {
+        // One tall product keeps a card busier than many short ones.
+        return multiply(cx, 0, [0, 1], [len / columns, depth, columns], transposes);
+    }
     let (count, walk) = (product(&whole), Pairing::broadcast(whole, [&batches[0], &batches[1]]).walk());
     // Along the innermost dimension both operands move evenly, so one call covers it.
     let mut runs = Vec::new();

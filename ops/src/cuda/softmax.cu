@@ -1,10 +1,8 @@
 // Softmax, and the losses of a classifier.
 
-__device__ __forceinline__ float minus_infinity() { return __uint_as_float(0xff800000u); }
-
 // Writes one row's probabilities. `top` is its largest score, and `total` what each exponential was divided by.
 __device__ __forceinline__ void softmax_row(float* y, const float* x, i64 len, float& top, float& total) {
-    top = minus_infinity();
+    top = -infinity();
     FOR_EACH_IN_ROW(i, len) top = fmaxf(top, x[i]);
     top = across_block(top, Larger());
     total = 0;

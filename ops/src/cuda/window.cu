@@ -1,8 +1,5 @@
 // Pooling and convolution over windows of three dimensions, of which the leading ones may be 1.
 
-// The maximum of a window that covers only padding, as in Caffe2.
-#define LOWEST (-3.402823466e38f)
-
 struct Span {
     i64 input, output, kernel, stride, dilation, origin, end;
 
@@ -68,11 +65,12 @@ template <class Visit> __device__ __forceinline__ void under_window(const Window
     }
 }
 
-// Gives the largest value or the mean.
-extern "C" __global__ void pool(float* y, const float* x, Windows w, int largest, int count_padding, i64 count) {
+// Gives the largest value or the mean. Either is built up from `start`.
+extern "C" __global__ void pool(float* y, const float* x, Windows w, int largest, float start, int count_padding,
+                                i64 count) {
     FOR_EACH(i, count) {
         Place at(w, i, w.channels);
-        float result = largest ? LOWEST : 0;
+        float result = start;
         i64 seen = 0;
         under_window(w, at, [&](i64 pixel, i64) {
             float value = x[w.offset(at.image, at.channel, w.channels, pixel, w.input_pixels())];
@@ -85,9 +83,9 @@ extern "C" __global__ void pool(float* y, const float* x, Windows w, int largest
 }
 
 // Pools whole planes whose pixels are consecutive.
-extern "C" __global__ void pool_planes(float* y, const float* x, int largest, i64 planes, i64 pixels) {
+extern "C" __global__ void pool_planes(float* y, const float* x, int largest, float start, i64 planes, i64 pixels) {
     FOR_EACH_ROW(plane, planes) {
-        float result = largest ? LOWEST : 0;
+        float result = start;
         FOR_EACH_IN_ROW(i, pixels) {
             float value = x[plane * pixels + i];
             result = largest ? fmaxf(result, value) : result + value;

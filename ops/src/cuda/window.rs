@@ -1,8 +1,9 @@
 //! Pooling and convolution.
 
 use ringmail_devices::cuda::{Convolution, DevicePtr, Matrix};
-use ringmail_devices::element_count;
+use ringmail_devices::{DType, element_count};
 
+use super::cast::{input_as, output_as};
 use super::launch::{FLOAT, Grid, launch, source};
 use super::pointwise::add_bias;
 use super::product::{gemm, matrices, transposed};
@@ -118,16 +119,26 @@ impl Windows {
     }
 }
 
+/// Bytes are pooled as floats, which hold them exactly.
 pub(crate) fn pool(cx: &mut GpuContext<'_>, windows: Windows, reduction: Reduction<'_>) -> OpResult {
-    let ((y, x, count), largest) = (cx.first_pair()?, i32::from(matches!(reduction, Reduction::Max)));
+    let (x, count) = (input_as(cx, 0, DType::F32)?, cx.output(0)?.len());
+    let largest = i32::from(matches!(reduction, Reduction::Max));
+    // It is also the maximum of a window that covers only padding.
+    let start = match cx.input(0)?.dtype() {
+        DType::F32 if largest == 1 => f32::MIN,
+        DType::I8 => i8::MIN.into(),
+        _ => 0.0,
+    };
     let is_whole =
         |span: &Span| span.output == 1 && span.origin == 0 && span.axis.kernel == span.input && span.axis.dilation == 1;
-    if !windows.channels_last && windows.spans.iter().all(is_whole) {
-        let pixels = windows.volume(|span| span.input);
-        return launch!(cx, Grid::rows(count, pixels), pool_planes(y, x, largest, count, pixels));
-    }
-    let count_padding = i32::from(matches!(reduction, Reduction::Mean { count_padding: true }));
-    launch!(cx, Grid::elements(count), pool(y, x, windows.arg(), largest, count_padding, count))
+    output_as(cx, DType::F32, |cx, y| {
+        if !windows.channels_last && windows.spans.iter().all(is_whole) {
+            let pixels = windows.volume(|span| span.input);
+            return launch!(cx, Grid::rows(count, pixels), pool_planes(y, x, largest, start, count, pixels));
+        }
+        let count_padding = i32::from(matches!(reduction, Reduction::Mean { count_padding: true }));
+        launch!(cx, Grid::elements(count), pool(y, x, windows.arg(), largest, start, count_padding, count))
+    })
 }
 
 pub(crate) fn convolve(cx: &mut GpuContext<'_>, windows: Windows) -> OpResult {

@@ -69,8 +69,7 @@ impl Op for Activation {
     }
 
     fn launch(&self, cx: &mut GpuContext<'_>) -> OpResult {
-        cx.input_of(0, DType::F32)?;
-        cuda::pointwise::activate(cx, self.0)
+        if cx.input(0)?.dtype() == DType::F32 { cuda::pointwise::activate(cx, self.0) } else { self.unary().launch(cx) }
     }
 }
 

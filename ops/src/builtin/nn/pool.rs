@@ -62,7 +62,7 @@ impl Pool {
         Ok(Pool { window: Some(window), reduction, power: None, order })
     }
 
-    /// The type that input 0 must have. On the CPU, bytes have a maximum too.
+    /// The type that input 0 must have. Bytes have a maximum too.
     fn element_type(&self, inputs: &Inputs<'_>) -> OpResult<DType> {
         Ok(match (inputs.input(0)?.dtype(), self.reduction, self.order) {
             (bytes @ (DType::U8 | DType::I8), Reduction::Max, Order::Nchw) => bytes,
@@ -127,6 +127,6 @@ impl Op for Pool {
     }
 
     fn launch(&self, cx: &mut GpuContext<'_>) -> OpResult {
-        cuda::window::pool(cx, self.geometry(cx, DType::F32)?.on_gpu(1), self.reduction)
+        cuda::window::pool(cx, self.geometry(cx, self.element_type(cx)?)?.on_gpu(1), self.reduction)
     }
 }

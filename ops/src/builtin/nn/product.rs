@@ -47,7 +47,7 @@ pub(super) fn register(registry: &mut Registry) {
     });
 
     let gemm = Schema::new(2..=3, 1..=1).summary("Gives `alpha * A * B + beta * C`, where `B` is one matrix.").pure();
-    let gemm = gemm.arg("trans_a", ArgKind::Int).arg("trans_b", ArgKind::Int);
+    let gemm = gemm.on_gpu().arg("trans_a", ArgKind::Int).arg("trans_b", ArgKind::Int);
     registry.add("Gemm", gemm.arg("alpha", ArgKind::Float).arg("beta", ArgKind::Float), move |spec| {
         let (alpha, beta) = (spec.args.float("alpha")?.unwrap_or(1.0), spec.args.float("beta")?.unwrap_or(1.0));
         Ok(Gemm { product: BatchMatMul::numpy(transposes(spec.args)?), alpha, beta })
@@ -417,5 +417,10 @@ impl Op for Gemm {
     fn infer(&self, cx: &mut ShapeContext<'_>) -> OpResult {
         cx.set_output(0, DType::F32, self.plan(cx)?.shape);
         Ok(())
+    }
+
+    fn launch(&self, cx: &mut GpuContext<'_>) -> OpResult {
+        self.product.launch(cx)?;
+        cuda::arithmetic::scale_and_add(cx, self.alpha, self.beta)
     }
 }

@@ -8,7 +8,7 @@ use crate::builtin::general::checks::{bad_arg, product, resolve_axis};
 use crate::kernels::gate::Gate;
 use crate::kernels::rows::{Choice, RowNorm};
 use crate::kernels::team::Team;
-use crate::{ArgKind, Args, Inputs, Op, OpContext, OpResult, Registry, Schema, ShapeContext};
+use crate::{ArgKind, Args, GpuContext, Inputs, Op, OpContext, OpResult, Registry, Schema, ShapeContext, cuda};
 
 pub(super) fn register(registry: &mut Registry) {
     for (name, centres, schema) in [
@@ -24,13 +24,14 @@ pub(super) fn register(registry: &mut Registry) {
                 .summary("Divides the dimensions from `axis` on by their root mean square, then scales."),
         ),
     ] {
-        registry.add(name, schema.pure().arg("axis", ArgKind::Int).arg("epsilon", ArgKind::Float), move |spec| {
+        let schema = schema.pure().on_gpu();
+        registry.add(name, schema.arg("axis", ArgKind::Int).arg("epsilon", ArgKind::Float), move |spec| {
             let (axis, epsilon) = (spec.args.int("axis")?.unwrap_or(-1), spec.args.float("epsilon")?.unwrap_or(1e-5));
             Ok(LayerNorm { axis, epsilon, centres })
         });
     }
 
-    let unary = |summary| Schema::new(1..=1, 1..=1).summary(summary).pure();
+    let unary = |summary| Schema::new(1..=1, 1..=1).summary(summary).pure().on_gpu();
     let gelu = unary("Multiplies each element by the normal distribution's probability of a lower one.");
     registry.add("Gelu", gelu.arg("approximate", ArgKind::Text), |spec| gelu_arg(spec.args).map(Gelu));
 
@@ -99,6 +100,11 @@ impl Op for LayerNorm {
         (1..=2).for_each(|index| cx.set_output(index, DType::F32, &reduced));
         cx.set_output_like(0, 0)
     }
+
+    fn launch(&self, cx: &mut GpuContext<'_>) -> OpResult {
+        let (shape, axis, _) = self.plan(cx)?;
+        cuda::rows::normalise(cx, product(&shape[axis..]), self.centres, self.epsilon)
+    }
 }
 
 /// The form of GELU that the `approximate` argument names.
@@ -131,6 +137,10 @@ impl Op for Gelu {
         cx.input_of(0, DType::F32)?;
         cx.set_output_like(0, 0)
     }
+
+    fn launch(&self, cx: &mut GpuContext<'_>) -> OpResult {
+        cuda::unary::gate(cx, self.0)
+    }
 }
 
 pub(super) struct Choose {
@@ -158,5 +168,10 @@ impl Op for Choose {
     fn infer(&self, cx: &mut ShapeContext<'_>) -> OpResult {
         self.rows(cx)?;
         cx.set_output_like(0, 0)
+    }
+
+    fn launch(&self, cx: &mut GpuContext<'_>) -> OpResult {
+        let (len, stride) = self.rows(cx)?;
+        cuda::rows::choose(cx, self.choice, len, stride)
     }
 }

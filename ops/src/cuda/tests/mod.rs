@@ -11,16 +11,23 @@ mod tables;
 
 use std::io::Write;
 
-use super::{arithmetic, cast, lookup, movement, pointwise, softmax, training, window};
+use super::{
+    arithmetic, cast, logic, lookup, movement, pairwise, pointwise, reduce, rows, softmax, training, unary, window,
+};
 
-const SOURCES: [&str; 8] = [
+const SOURCES: [&str; 13] = [
     arithmetic::SOURCE,
     cast::SOURCE,
+    logic::SOURCE,
     lookup::SOURCE,
     movement::SOURCE,
+    pairwise::SOURCE,
     pointwise::SOURCE,
+    reduce::SOURCE,
+    rows::SOURCE,
     softmax::SOURCE,
     training::SOURCE,
+    unary::SOURCE,
     window::SOURCE,
 ];
 

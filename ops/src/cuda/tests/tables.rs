@@ -10,7 +10,6 @@ use super::compare::{compare, compare_sound, message, suits_gpu};
 use super::host::has_compiler;
 use super::properties::noise;
 use super::{SOURCES, entries};
-use crate::builtin::general::Unary;
 use crate::builtin::general::tests::case::{Case, REGISTRY, tensor};
 use crate::builtin::general::tests::tables::{ERRORS, VALUES, damaged, rows};
 use crate::{SchemaInternals, exec};
@@ -77,24 +76,17 @@ fn has_wild_filter(case: &Case) -> bool {
     case.op_type == "Conv" && case.inputs[1].as_slice().is_ok_and(is_wild)
 }
 
-/// On a GPU the activations and `MaxPool` take only float32, and say so.
-fn has_rare_type(case: &Case) -> bool {
-    case.create().is_ok_and(|(op, _)| Unary::of(&*op).is_some() || case.op_type == "MaxPool")
-        && case.inputs[0].dtype() != DType::F32
-}
-
 #[test]
 fn damaged_cases_end_as_on_the_cpu() {
     if !has_compiler() {
         return;
     }
-    let mut rng = Pcg64Mcg::seed_from_u64(2);
+    let (mut rng, mut differing) = (Pcg64Mcg::seed_from_u64(2), BTreeSet::new());
     for sound in cases().filter(|case| case.inputs.iter().all(|input| input.len() < 200)) {
-        for case in
-            (0..100).map(|_| damaged(&sound, &mut rng)).filter(|case| !has_wild_filter(case) && !has_rare_type(case))
-        {
+        for case in (0..100).map(|_| damaged(&sound, &mut rng)).filter(|case| !has_wild_filter(case)) {
             let outcome = exec::contain_panic(|| Ok(suits_gpu(&case).then(|| compare(&case))));
-            assert!(outcome.is_ok(), "{case:?}");
+            differing.extend(outcome.err().map(|_| case.op_type));
         }
     }
+    assert!(differing.is_empty(), "{differing:?}");
 }

@@ -7,12 +7,13 @@ use crate::builtin::general::kernels::cast::converted;
 use crate::builtin::general::kernels::cells::{Cell, by_cell};
 use crate::builtin::general::kernels::{for_each_row, rearrange};
 use crate::builtin::general::math::cast::number_type_arg;
-use crate::{ArgKind, Inputs, Op, OpContext, OpError, OpResult, Registry, Schema, ShapeContext};
+use crate::{ArgKind, GpuContext, Inputs, Op, OpContext, OpError, OpResult, Registry, Schema, ShapeContext, cuda};
 
 pub(super) fn register(registry: &mut Registry) {
     let schema = |inputs, summary| Schema::new(inputs, 1..=1).summary(summary).pure();
 
-    registry.add("Range", schema(3..=3, "Counts from a start up to a limit, by a step."), |_| Ok(Range));
+    let range = schema(3..=3, "Counts from a start up to a limit, by a step.").on_gpu();
+    registry.add("Range", range.host_input(0).host_input(1).host_input(2), |_| Ok(Range));
 
     let eye = schema(1..=1, "Makes a matrix of its input's shape with ones on diagonal `k`, and zeros elsewhere.");
     registry.add("EyeLike", eye.arg("k", ArgKind::Int).arg("dtype", ArgKind::Any), |spec| {
@@ -37,29 +38,50 @@ fn numbers(inputs: &Inputs<'_>, index: usize, dtype: DType) -> OpResult<Tensor> 
 
 struct Range;
 
-impl Op for Range {
-    fn run(&self, cx: &mut OpContext<'_>) -> OpResult {
+impl Range {
+    /// The start and the step, both int64 or both float64, and how many elements there are.
+    fn plan(inputs: &Inputs<'_>) -> OpResult<(Tensor, Tensor, usize)> {
         use DType::{BF16, F16, F32, F64, I16, I32, I64};
-        let dtype = cx.input_among(0, &[F32, F64, F16, BF16, I16, I32, I64])?.dtype();
+        let dtype = inputs.input_among(0, &[F32, F64, F16, BF16, I16, I32, I64])?.dtype();
         let wide = if matches!(dtype, I16 | I32 | I64) { I64 } else { F64 };
-        let bound = |index| converted(cx.input_sized(index, dtype, 1)?, wide);
+        let bound = |index| converted(inputs.input_sized(index, dtype, 1)?, wide);
         let (start, limit, step) = (bound(0)?, bound(1)?, bound(2)?);
-        let no_step = || OpError::input(2, "is 0, expected a step that moves");
-        let mut output;
-        if wide == I64 {
+        let count = if wide == I64 {
             let [start, limit, step] = [start.as_slice::<i64>()?[0], limit.as_slice()?[0], step.as_slice()?[0]];
             let distance = if (limit > start) == (step > 0) { limit.abs_diff(start) } else { 0 };
-            let count = (step != 0).then(|| distance.div_ceil(step.unsigned_abs())).ok_or_else(no_step)?;
-            output = cx.alloc_output(0, wide, &[count as usize])?;
-            (0i64..).zip(output.as_mut_slice()?).for_each(|(at, y)| *y = start.wrapping_add(at.wrapping_mul(step)));
+            (step != 0).then(|| distance.div_ceil(step.unsigned_abs()) as usize)
         } else {
             let [start, limit, step] = [start.as_slice::<f64>()?[0], limit.as_slice()?[0], step.as_slice()?[0]];
-            let count = (step != 0.0).then(|| ((limit - start) / step).ceil()).ok_or_else(no_step)?;
-            output = cx.alloc(wide, &[count as usize])?;
+            (step != 0.0).then(|| ((limit - start) / step).ceil() as usize)
+        };
+        Ok((start, step, count.ok_or_else(|| OpError::input(2, "is 0, expected a step that moves"))?))
+    }
+}
+
+impl Op for Range {
+    fn run(&self, cx: &mut OpContext<'_>) -> OpResult {
+        let (start, step, count) = Range::plan(cx)?;
+        let mut output = cx.alloc_output(0, start.dtype(), &[count])?;
+        if start.dtype() == DType::I64 {
+            let (start, step) = (start.as_slice::<i64>()?[0], step.as_slice()?[0]);
+            (0i64..).zip(output.as_mut_slice()?).for_each(|(at, y)| *y = start.wrapping_add(at.wrapping_mul(step)));
+        } else {
+            let (start, step) = (start.as_slice::<f64>()?[0], step.as_slice::<f64>()?[0]);
             (0i64..).zip(output.as_mut_slice()?).for_each(|(at, y)| *y = start + at as f64 * step);
         }
-        cx.set_output(0, converted(&output, dtype)?);
+        cx.set_output(0, converted(&output, cx.input(0)?.dtype())?);
         Ok(())
+    }
+
+    fn infer(&self, cx: &mut ShapeContext<'_>) -> OpResult {
+        let (.., count) = Range::plan(cx)?;
+        cx.set_output(0, cx.input(0)?.dtype(), [count]);
+        Ok(())
+    }
+
+    fn launch(&self, cx: &mut GpuContext<'_>) -> OpResult {
+        let (start, step, _) = Range::plan(cx)?;
+        cuda::arithmetic::count_up(cx, &start, &step)
     }
 }
 

@@ -7,7 +7,7 @@ use crate::builtin::general::kernels::binary::{Operand, Pairing, broadcast_shape
 use crate::builtin::general::kernels::pairwise::BinaryFunction;
 use crate::builtin::general::kernels::wide::{Class, as_type, set_output_as, wide_type};
 use crate::simd::Level;
-use crate::{ArgKind, Inputs, Op, OpContext, OpResult, Registry, Schema, ShapeContext};
+use crate::{ArgKind, GpuContext, Inputs, Op, OpContext, OpResult, Registry, Schema, ShapeContext, cuda};
 
 pub(super) fn register(registry: &mut Registry) {
     use BinaryFunction::*;
@@ -23,16 +23,16 @@ pub(super) fn register(registry: &mut Registry) {
         ("Max", Max, &any, "Gives the greatest of the tensors at each place, with broadcasting."),
         ("BroadcastSum", Add, &any, "Adds tensors in order, with broadcasting."),
     ] {
-        registry.add(name, schema(inputs.clone(), summary), move |_| Ok(Binary { function }));
+        registry.add(name, schema(inputs.clone(), summary).on_gpu(), move |_| Ok(Binary { function }));
     }
     registry.add("Mean", schema(any, "Gives the mean of the tensors at each place, with broadcasting."), |_| Ok(Mean));
 
     let modulo = schema(2..=2, "Gives remainders that have the divisor's sign or, with `fmod`, the dividend's.");
-    registry.add("Mod", modulo.arg("fmod", ArgKind::Int), |spec| {
+    registry.add("Mod", modulo.on_gpu().arg("fmod", ArgKind::Int), |spec| {
         Ok(Binary { function: if spec.args.flag("fmod")? == Some(true) { Remainder } else { Mod } })
     });
     let shift = schema(2..=2, "Shifts the bits of the first tensor in a `direction`, as far as the second says.");
-    registry.add("BitShift", shift.required_arg("direction", ArgKind::Text), |spec| {
+    registry.add("BitShift", shift.on_gpu().required_arg("direction", ArgKind::Text), |spec| {
         match spec.args.text("direction")?.unwrap_or_default() {
             "LEFT" => Ok(Binary { function: ShiftLeft }),
             "RIGHT" => Ok(Binary { function: ShiftRight }),
@@ -105,6 +105,12 @@ fn fill_floats(
     pairing.for_each_run(cx, output, operands, |output, left, right| function.apply(level, output, left, right));
 }
 
+/// The type in which a function of these two is computed.
+fn working_type(first: DType, second: DType) -> DType {
+    let is_fraction = Class::Float.holds(first) || Class::Float.holds(second);
+    if is_fraction && wide_type(first) != wide_type(second) { DType::F64 } else { wide_type(first) }
+}
+
 /// An op that applies a function to its first two inputs, then to the result and the third, and so on.
 #[derive(Clone, Copy, Debug)]
 pub struct Binary {
@@ -136,9 +142,7 @@ impl Binary {
         let mut total = cx.input(0)?.clone();
         for index in 1..cx.input_count() {
             let next = cx.input(index)?;
-            let is_mixed = wide_type(next.dtype()) != wide_type(dtype);
-            let is_fraction = Class::Float.holds(dtype) || Class::Float.holds(next.dtype());
-            let wide = if is_mixed && is_fraction { DType::F64 } else { wide_type(dtype) };
+            let wide = working_type(dtype, next.dtype());
             let shape = broadcast_shape(total.shape(), next.shape()).unwrap_or_else(|| shape.clone());
             let pairing = Pairing::broadcast(sized(shape)?, [total.shape(), next.shape()]);
             total = combine_as(cx, function, wide, &pairing, [&total, next])?;
@@ -158,6 +162,11 @@ impl Op for Binary {
         let (dtype, shape) = self.check(cx)?;
         cx.set_output(0, dtype, shape);
         Ok(())
+    }
+
+    fn launch(&self, cx: &mut GpuContext<'_>) -> OpResult {
+        let wide = working_type(cx.input(0)?.dtype(), cx.input(cx.input_count() - 1)?.dtype());
+        cuda::pairwise::fold_inputs(cx, self.function, wide)
     }
 }
 

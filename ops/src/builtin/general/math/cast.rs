@@ -15,7 +15,8 @@ pub(super) fn register(registry: &mut Registry) {
     let cast = schema(1, "Converts the elements to the type `to`.").arg("to", ArgKind::Any);
     registry
         .add("Cast", cast.on_gpu(), |spec| Ok(Cast { to: number_type_arg(spec.args, "to")?.unwrap_or(DType::F32) }));
-    registry.add("CastLike", schema(2, "Converts the first tensor to the type of the second."), |_| Ok(CastLike));
+    let like = schema(2, "Converts the first tensor to the type of the second.");
+    registry.add("CastLike", like.on_gpu(), |_| Ok(CastLike));
     let bits = schema(1, "Reads the bits of each element as the type `to`.").arg("to", ArgKind::Any);
     registry.add("BitCast", bits, |spec| Ok(BitCast { to: number_type_arg(spec.args, "to")?.unwrap_or(DType::F32) }));
 }
@@ -80,6 +81,10 @@ impl Op for CastLike {
 
     fn infer(&self, cx: &mut ShapeContext<'_>) -> OpResult {
         Cast { to: Class::NumberOrBool.input(cx, 1)?.dtype() }.infer(cx)
+    }
+
+    fn launch(&self, cx: &mut GpuContext<'_>) -> OpResult {
+        cuda::cast::cast(cx)
     }
 }
 

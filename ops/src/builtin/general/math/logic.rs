@@ -7,10 +7,10 @@ use crate::builtin::general::kernels::binary::{Pairing, broadcast_walk};
 use crate::builtin::general::kernels::cells::{Cell, by_cell};
 use crate::builtin::general::kernels::wide::{Class, as_type, wide_type};
 use crate::builtin::general::kernels::{PIECE_LEN, produce};
-use crate::{ArgKind, Inputs, Op, OpContext, OpResult, Registry, Schema, ShapeContext};
+use crate::{ArgKind, GpuContext, Inputs, Op, OpContext, OpError, OpResult, Registry, Schema, ShapeContext, cuda};
 
 pub(super) fn register(registry: &mut Registry) {
-    let schema = |inputs, summary| Schema::new(inputs..=inputs, 1..=1).summary(summary).pure();
+    let schema = |inputs, summary| Schema::new(inputs..=inputs, 1..=1).summary(summary).pure().on_gpu();
     for (name, [less, equal, greater], summary) in [
         ("Equal", [false, true, false], "Tells where two tensors are equal, with broadcasting."),
         ("Less", [true, false, false], "Tells where the first tensor is below the second, with broadcasting."),
@@ -94,8 +94,15 @@ impl Op for Compare {
     }
 
     fn infer(&self, cx: &mut ShapeContext<'_>) -> OpResult {
+        if cx.input(0)?.dtype() == DType::String {
+            return Err(OpError::input(0, "holds strings, which a GPU cannot compare; place the op on the CPU"));
+        }
         cx.set_output(0, DType::Bool, self.pairing(cx)?.shape);
         Ok(())
+    }
+
+    fn launch(&self, cx: &mut GpuContext<'_>) -> OpResult {
+        cuda::logic::compare(cx, *self)
     }
 }
 
@@ -120,6 +127,10 @@ impl Op for Connective {
         cx.input_of(0, DType::Bool)?;
         cx.set_output(0, DType::Bool, pair_up(cx)?.shape);
         Ok(())
+    }
+
+    fn launch(&self, cx: &mut GpuContext<'_>) -> OpResult {
+        cuda::logic::connect(cx, [false, self.one, self.both])
     }
 }
 
@@ -146,6 +157,10 @@ impl Op for Not {
     fn infer(&self, cx: &mut ShapeContext<'_>) -> OpResult {
         cx.input_of(0, DType::Bool)?;
         cx.set_output_like(0, 0)
+    }
+
+    fn launch(&self, cx: &mut GpuContext<'_>) -> OpResult {
+        cuda::logic::connect(cx, [true, false, false])
     }
 }
 
@@ -174,6 +189,10 @@ impl Op for Detect {
     fn infer(&self, cx: &mut ShapeContext<'_>) -> OpResult {
         cx.set_output(0, DType::Bool, Shape::from_slice(Class::Float.input(cx, 0)?.shape()));
         Ok(())
+    }
+
+    fn launch(&self, cx: &mut GpuContext<'_>) -> OpResult {
+        cuda::logic::detect(cx, *self)
     }
 }
 
@@ -230,5 +249,9 @@ impl Op for Where {
         let (dtype, shape) = Where::check(cx)?;
         cx.set_output(0, dtype, shape);
         Ok(())
+    }
+
+    fn launch(&self, cx: &mut GpuContext<'_>) -> OpResult {
+        cuda::logic::select(cx)
     }
 }

@@ -8,7 +8,7 @@ use crate::builtin::general::kernels::fold::{Around, Fold};
 use crate::builtin::general::kernels::strided::{Strided, select};
 use crate::builtin::general::kernels::wide::{Class, as_type, integer_limits, set_output_as, wide_type};
 use crate::simd::Level;
-use crate::{ArgKind, Inputs, Op, OpContext, OpResult, Registry, Schema, ShapeContext};
+use crate::{ArgKind, GpuContext, Inputs, Op, OpContext, OpResult, Registry, Schema, ShapeContext, cuda};
 
 pub(super) fn register(registry: &mut Registry) {
     use Reduction::*;
@@ -25,7 +25,7 @@ pub(super) fn register(registry: &mut Registry) {
         ("ReduceLogSumExp", LogSumExp, "Gives the logarithm of the sum of `exp(x)` along `axes`."),
     ] {
         let schema = Schema::new(1..=2, 1..=1).summary(summary).pure().host_input(1).arg("axes", ArgKind::Ints);
-        let schema = schema.arg("keepdims", ArgKind::Int).arg("noop_with_empty_axes", ArgKind::Int);
+        let schema = schema.on_gpu().arg("keepdims", ArgKind::Int).arg("noop_with_empty_axes", ArgKind::Int);
         registry.add(name, schema, move |spec| {
             if spec.inputs > 1 {
                 refuse_beside_input(spec.args, "axes")?;
@@ -85,9 +85,9 @@ pub(super) struct Job<'a> {
 
 type Kernel<'a, T> = dyn Fn(Fold, (&[T], Around, usize), &mut [T]) + Sync + 'a;
 
-impl Job<'_> {
-    fn fold(&self) -> Fold {
-        match self.reduction {
+impl Reduction {
+    fn fold(self) -> Fold {
+        match self {
             Reduction::Sum | Reduction::Mean | Reduction::LogSum => Fold::Sum,
             Reduction::Product => Fold::Product,
             Reduction::Max => Fold::Max,
@@ -97,7 +97,9 @@ impl Job<'_> {
             Reduction::LogSumExp => Fold::LogSumExp,
         }
     }
+}
 
+impl Job<'_> {
     /// A pass for each stretch of reduced axes, innermost first. The source is not empty.
     fn passes(&self) -> SmallVec<[Around; 2]> {
         let (mut passes, mut inner) = (SmallVec::<[Around; 2]>::new(), 1);
@@ -128,7 +130,8 @@ impl Job<'_> {
             results.fill(finish(empty, 0));
             return Ok(output);
         }
-        let (mut source, mut fold, passes) = (as_type(cx, self.source, T::DTYPE)?, self.fold(), self.passes());
+        let (mut source, mut fold, passes) =
+            (as_type(cx, self.source, T::DTYPE)?, self.reduction.fold(), self.passes());
         for (number, &around) in (1..).zip(&passes) {
             let from = source.as_slice::<T>()?;
             let pass = |to: &mut [T]| around.split(cx, to, |first, to| kernel(fold, (from, around, first), to));
@@ -164,7 +167,7 @@ impl Job<'_> {
     /// The result, in a type that may be wider than the source's.
     pub(super) fn run(&self, cx: &OpContext<'_>) -> OpResult<Tensor> {
         use Reduction::*;
-        let (dtype, fold, reduction) = (self.source.dtype(), self.fold(), self.reduction);
+        let (dtype, fold, reduction) = (self.source.dtype(), self.reduction.fold(), self.reduction);
         let finish = |total: f64, count: usize| match reduction {
             Mean => total / count as f64,
             L2 => total.sqrt(),
@@ -231,5 +234,9 @@ impl Op for Reduce {
         let (reduced, source) = (self.reduced_axes(cx)?, cx.input(0)?);
         cx.set_output(0, source.dtype(), reduced_shape(source.shape(), &reduced, self.keep_dims));
         Ok(())
+    }
+
+    fn launch(&self, cx: &mut GpuContext<'_>) -> OpResult {
+        cuda::reduce::reduce(cx, self.reduction, self.reduction.fold(), &self.reduced_axes(cx)?)
     }
 }

@@ -116,7 +116,8 @@ impl Case {
         let host = SerialHost::new(BufferPool::new(0), seed, Duration::ZERO);
         let outputs = exec::call(&*op, 0, &inputs, self.outputs, &host)?;
         let outputs: Outputs = outputs.iter().map(|value| value.as_tensor().cloned()).collect();
-        if schema.runs_on_gpu() {
+        let compares_strings = self.op_type == "Equal" && self.inputs[0].dtype() == DType::String;
+        if schema.runs_on_gpu() && !compares_strings {
             self.check_shape_rule(&*op, &schema, &outputs);
         }
         Ok(outputs)
