@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use ringmail_devices::{BufferPool, Device, ErrorKind, Failure, Value, ValueInternals};
+use ringmail_devices::{BufferPool, Device, ErrorKind, Failure, Tensor, Value, ValueInternals};
 use ringmail_graph::Plan;
 use ringmail_graph::plan::StateRead;
 use ringmail_ops::{Host, SerialHost, exec};
@@ -19,6 +19,8 @@ pub(crate) struct Binding {
     pub id: u64,
     /// The version of each of the plan's state reads.
     pub entries: Vec<Arc<Entry>>,
+    /// The folded tensors by slot, with their lasting copies, if the plan has GPUs.
+    pub constants: HashMap<u32, Arc<Entry>>,
     /// What goes in a frame's slots: those versions, and the folded ops' outputs that runs read.
     values: HashMap<u32, Value>,
 }
@@ -60,7 +62,7 @@ impl Binding {
             }
         }
         fold(plan, &mut values, changed, old, host)?;
-        Ok(Binding { id, entries, values })
+        Ok(Binding { id, entries, constants: constants(plan, &values, old), values })
     }
 
     pub fn slots(&self) -> impl Iterator<Item = u32> {
@@ -152,6 +154,20 @@ fn fold(
         folded.inputs.iter().chain(&folded.outputs).filter(is_spent).for_each(|slot| drop(values.remove(slot)));
     }
     Ok(())
+}
+
+/// Gives each folded tensor a place for its copies on GPUs. One that was not folded again keeps those that it has.
+fn constants(plan: &Plan, values: &HashMap<u32, Value>, old: Option<&Binding>) -> HashMap<u32, Arc<Entry>> {
+    let entry = |slot: &u32| {
+        let (value, known) = (values.get(slot)?, old.and_then(|old| old.constants.get(slot)));
+        let tensor = value.as_tensor()?;
+        let is_same = |other: &Tensor| {
+            (other.as_ptr(), other.dtype(), other.shape()) == (tensor.as_ptr(), tensor.dtype(), tensor.shape())
+        };
+        let known = known.filter(|entry| entry.value.as_tensor().is_some_and(is_same));
+        Some((*slot, known.cloned().unwrap_or_else(|| Entry::new(value.clone(), None))))
+    };
+    plan.folded.iter().filter(|_| !plan.gpus.is_empty()).flat_map(|folded| &folded.outputs).filter_map(entry).collect()
 }
 
 #[derive(Default)]

@@ -29,7 +29,7 @@ impl Outermost {
     }
 
     pub fn entry_of(&self, slot: u32) -> Option<&Arc<Entry>> {
-        Some(&self.binding.entries[self.state_read(slot)?])
+        self.state_read(slot).map(|read| &self.binding.entries[read]).or_else(|| self.binding.constants.get(&slot))
     }
 
     /// Publishes a drained run's state and answers its caller, or does neither.

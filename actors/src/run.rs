@@ -155,7 +155,7 @@ impl Run {
         &self.step(step).action.branches()[side]
     }
 
-    /// The workspace version that a slot was filled from.
+    /// The workspace version or folded constant that a slot was filled from.
     pub fn entry_of(&self, slot: u32) -> Option<&Arc<Entry>> {
         // A turn's first inputs change from one turn to the next.
         let (parent, step, side, changing) = match &self.role {

@@ -32,10 +32,7 @@ pub(super) fn extract(ir: &mut Ir) -> Vec<Folded> {
         }
         Action::If(_) | Action::Loop(_) => None,
     };
-    let all: Vec<Folded> = take_constant_nodes(ir).into_iter().filter_map(folded).collect();
-    // Unlike weights, these have no lasting copy on a GPU.
-    all.iter().flat_map(|op| &op.outputs).for_each(|&output| ir.versions[output as usize].constant = false);
-    all
+    take_constant_nodes(ir).into_iter().filter_map(folded).collect()
 }
 
 /// The outputs of folded ops that runs read. The others are only needed while folding.
