@@ -7,7 +7,10 @@ mod errors;
 mod interruptions;
 mod kernels;
 mod machine;
+mod models;
 mod recorded;
 mod replay;
 mod standin;
 mod state;
+#[path = "../support/transformer.rs"]
+mod transformer;

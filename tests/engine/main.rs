@@ -10,6 +10,9 @@ mod ordering;
 mod random_nets;
 mod sanity;
 mod serving;
+mod shape_arithmetic;
 mod state;
 mod support;
 mod test_kit;
+#[path = "../support/transformer.rs"]
+mod transformer;

@@ -28,6 +28,7 @@ pub mod hosts;
 mod lists;
 mod loops;
 mod place;
+mod shape_arithmetic;
 mod tasks;
 pub(crate) mod versions;
 

@@ -13,12 +13,15 @@ use crate::program::Folded;
 use crate::{Net, NetType, OpDef, OpKind};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-enum Reason {
+pub(super) enum Reason {
     Default,
     Pinned,
     Named,
     OfNet,
     Requested,
+    AtLaunch,
+    ShapeArithmetic,
+    BesideInput,
     FollowsInput,
     NoKernelOn(Device),
     Folded,
@@ -30,7 +33,7 @@ enum Reason {
 pub struct Placement {
     /// The device.
     pub device: Device,
-    reason: Reason,
+    pub(super) reason: Reason,
 }
 
 impl fmt::Display for Placement {
@@ -41,6 +44,9 @@ impl fmt::Display for Placement {
             Reason::Named => f.write_str("the op names it"),
             Reason::OfNet => f.write_str("the net's device"),
             Reason::Requested => f.write_str("asked for ops that name no device"),
+            Reason::AtLaunch => f.write_str("shape arithmetic: the host does it as it queues the GPU's ops"),
+            Reason::ShapeArithmetic => f.write_str("shape arithmetic or small constants, kept on the host"),
+            Reason::BesideInput => f.write_str("it reads only sizes, so it runs where its input is"),
             Reason::FollowsInput => f.write_str("where its second input is written"),
             Reason::NoKernelOn(device) => write!(f, "it has no kernel on {device}"),
             Reason::Folded => f.write_str("folded: it runs at load, and when its weights are swapped"),

@@ -119,6 +119,7 @@ impl Planner<'_> {
             self.add_op(net, index, &mut versioned, outside, &mut parents)
                 .map_err(|message| Failure::new(ErrorKind::BadNet, message).within(def.label(index)).at_op(index))?;
         }
+        super::shape_arithmetic::keep_on_host(net, &mut versioned.ir, &mut versioned.placements);
         Ok(versioned)
     }
 

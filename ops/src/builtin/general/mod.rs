@@ -2,6 +2,7 @@
 //!
 //! The ops that rewrites and the planner look for are public, so that they can be found by downcasting.
 
+mod at_launch;
 pub(crate) mod checks;
 mod detection;
 mod dropout;
@@ -21,6 +22,7 @@ mod stylizer;
 pub(crate) mod tests;
 pub(crate) mod training;
 
+pub use at_launch::AtLaunch;
 pub use dropout::Dropout;
 pub use fills::constants::Constant;
 pub use identity::{AllReduce, Broadcast, CopyOnDeviceLike, Identity};
