@@ -24,6 +24,7 @@
 mod batch;
 mod checkpoint;
 mod cluster;
+mod cost_profile;
 mod engine;
 mod error;
 mod file;
@@ -33,6 +34,7 @@ mod net;
 pub mod npy;
 mod outputs;
 mod pending;
+mod placement;
 mod plan;
 mod report;
 mod settings;
@@ -42,6 +44,7 @@ mod workspace;
 
 pub use batch::Batching;
 pub use cluster::Worker;
+pub use cost_profile::CostProfile;
 pub use engine::{ArgInfo, DeviceInfo, Engine, EngineBuilder, OpTypeInfo};
 pub use error::{Error, Result};
 pub use graph::{Blob, BlobName, ClosureInputs, Graph, Included, OpBuilder};

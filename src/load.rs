@@ -10,9 +10,10 @@ use ringmail_devices::Failure;
 use ringmail_graph::{Name, OpKind, Request};
 
 use crate::batch::Batcher;
+use crate::placement::Placing;
 use crate::{
-    Batching, BoxFuture, Device, Engine, Error, ErrorKind, Graph, Net, NetType, Observer, OpStart, Plan, Result,
-    Workspace, cluster,
+    Batching, BoxFuture, CostProfile, Device, Engine, Error, ErrorKind, Graph, Net, NetType, Observer, OpStart, Plan,
+    Result, Tensor, Workspace, cluster,
 };
 
 /// The options for loading a graph. `.await` it or [`wait`](Self::wait) to get the [`Net`].
@@ -25,6 +26,8 @@ pub struct Load {
     request: Request,
     workspace: Option<Workspace>,
     options: LoadOptions,
+    placing: Placing,
+    cost_profile: Option<CostProfile>,
     batching: Option<Batching>,
     rules: Vec<PlaceRule>,
     replicas: Vec<String>,
@@ -74,6 +77,8 @@ impl Load {
             request: Request::default(),
             workspace: None,
             options: LoadOptions::default(),
+            placing: Placing::default(),
+            cost_profile: None,
             batching: None,
             rules: Vec::new(),
             replicas: Vec::new(),
@@ -147,7 +152,51 @@ impl Load {
     /// Puts ops that name no device on `device`, where they have a kernel for it.
     pub fn place(mut self, device: Device) -> Load {
         self.request.place = Some(device);
+        self.placing.is_auto = false;
         self
+    }
+
+    /// Puts ops that name no device where one run is predicted to end soonest, within the memory of each GPU.
+    ///
+    /// It goes by the shapes of the weights and of each [`example_input`](Self::example_input), and by any
+    /// [`cost_profile`](Self::cost_profile). The [`Plan`] explains the choice.
+    ///
+    /// ```
+    /// use ringmail::{Engine, Graph};
+    ///
+    /// let mut g = Graph::new();
+    /// for name in ["a", "b", "c"] {
+    ///     g.op("Sleep").arg("ms", 10).output(name);
+    /// }
+    /// let engine = Engine::builder().workers(1).simulate_gpus(2).virtual_time(true).build()?;
+    /// let net = engine.load(g).place_auto().wait()?;
+    /// assert_eq!(net.plan().predicted_time().map(|time| time.as_millis()), Some(10));
+    /// # Ok::<(), ringmail::Error>(())
+    /// ```
+    pub fn place_auto(mut self) -> Load {
+        self.placing.is_auto = true;
+        self
+    }
+
+    /// Shows [`place_auto`](Self::place_auto) a typical value of an input. Runs may still be given any.
+    pub fn example_input(mut self, name: impl AsRef<str>, example: impl Into<Tensor>) -> Load {
+        self.placing.examples.insert(name.as_ref().into(), example.into().into());
+        self
+    }
+
+    /// Starts from measured costs rather than estimates, in placing ops and in ordering them. A profile of another net is
+    /// an error.
+    pub fn cost_profile(self, profile: CostProfile) -> Load {
+        Load { cost_profile: Some(profile), ..self }
+    }
+
+    /// Settles what the net's own settings and its cost profile add to the options.
+    fn complete_options(&mut self) -> Result<()> {
+        self.options.max_parallel_ops = self.options.max_parallel_ops.or(self.graph.net.num_workers);
+        if let Some(profile) = &self.cost_profile {
+            self.options.costs = profile.costs_of(&self.graph.net)?;
+        }
+        Ok(())
     }
 
     /// Puts the ops with these indexes on `device`, which is how a net that names no hosts is split over them.
@@ -225,13 +274,20 @@ impl Load {
         self.give_ops_hosts()?;
         self.request.for_show = true;
         self.request.workspace.extend(self.workspace.iter().flat_map(|workspace| workspace.inner.names()));
-        self.request.workspace.extend(names_set_by(&take_setup(&mut self.graph)));
+        self.complete_options()?;
+        let setup = take_setup(&mut self.graph);
+        self.request.workspace.extend(names_set_by(&setup));
+        if self.placing.is_auto {
+            let gathered = self.placing.gather(&self.engine, self.workspace.as_ref(), &setup, &self.options);
+            self.request.auto = Some(ringmail_actors::block_on(gathered)?);
+        }
         Ok(Plan(Arc::new(make_plan(&self.engine, self.graph, self.request)?)))
     }
 
     async fn load(mut self) -> Result<Net> {
         self.give_ops_hosts()?;
-        let Load { engine, mut graph, request, workspace, mut options, batching, .. } = self;
+        self.complete_options()?;
+        let Load { engine, mut graph, mut request, workspace, options, placing, batching, .. } = self;
         let workspace = workspace.unwrap_or_else(|| engine.new_workspace());
         if !workspace.inner.belongs_to(&engine.0) {
             return Err(Error::new(ErrorKind::BadInput, "the workspace belongs to another engine"));
@@ -252,10 +308,13 @@ impl Load {
             set_up(&workspace, setup, request.mirror_state).await?;
         }
         warn_of_unknown_inputs(&graph, &request);
-        options.max_parallel_ops = options.max_parallel_ops.or(graph.net.num_workers);
+        if placing.is_auto {
+            request.auto = Some(placing.gather(&engine, Some(&workspace), &[], &options).await?);
+        }
+        let given_costs = options.costs.clone();
         let loaded = load_into(&workspace, graph, request, options).await?;
         let batcher = batching.map(|batching| Batcher::new(engine, loaded.clone(), &batching)).transpose();
-        Ok(Net::new(loaded, workspace, batcher.map_err(Error::from_failure)?))
+        Ok(Net::new(loaded, workspace, batcher.map_err(Error::from_failure)?, given_costs))
     }
 }
 

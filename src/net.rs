@@ -6,13 +6,14 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ringmail_actors::{LoadedNet, RunRequest};
+use ringmail_actors::{LoadedNet, OpCost, RunRequest};
 use ringmail_devices::ValueInternals;
 use ringmail_graph::TensorType;
 
 use crate::batch::Batcher;
 use crate::{
-    BoxFuture, CancelToken, Error, ErrorKind, Outputs, Plan, Priority, Result, Stats, Value, Workspace, nearest_hint,
+    BoxFuture, CancelToken, CostProfile, Error, ErrorKind, Outputs, Plan, Priority, Result, Stats, Value, Workspace,
+    nearest_hint,
 };
 
 struct Inner {
@@ -24,6 +25,8 @@ struct Inner {
     /// What the net declares of each input, by position.
     input_types: Vec<Option<TensorType>>,
     output_names: Arc<[Arc<str>]>,
+    /// From the cost profile that it was loaded with.
+    given_costs: Vec<OpCost>,
 }
 
 /// A net that is ready to run. Clones share it, and runs from any thread or task overlap on one copy of the weights.
@@ -33,7 +36,12 @@ struct Inner {
 pub struct Net(Arc<Inner>);
 
 impl Net {
-    pub(crate) fn new(loaded: Arc<LoadedNet>, workspace: Workspace, batcher: Option<Arc<Batcher>>) -> Net {
+    pub(crate) fn new(
+        loaded: Arc<LoadedNet>,
+        workspace: Workspace,
+        batcher: Option<Arc<Batcher>>,
+        given_costs: Vec<OpCost>,
+    ) -> Net {
         let plan = loaded.plan();
         let unused = plan.unused_inputs.iter().map(|name| (name.clone(), None));
         let inputs = unused
@@ -42,7 +50,7 @@ impl Net {
         let output_names = plan.outputs.iter().map(|port| port.name.clone()).collect();
         let input_types =
             plan.inputs.iter().map(|port| plan.program.net.input_types.get(&*port.name).cloned()).collect();
-        Net(Arc::new(Inner { loaded, batcher, workspace, inputs, input_types, output_names }))
+        Net(Arc::new(Inner { loaded, batcher, workspace, inputs, input_types, output_names, given_costs }))
     }
 
     /// Begins a run. Give it its inputs, then `.await` it or `.wait()`.
@@ -70,6 +78,14 @@ impl Net {
     /// How the net's runs have ended so far, and how long they took. With batching, each request counts as a run.
     pub fn stats(&self) -> Stats {
         self.0.loaded.stats()
+    }
+
+    /// What the ops have taken in recent runs, added to any profile that the net was loaded with.
+    ///
+    /// Ops on a real GPU are timed only in runs that are traced, and ops on other hosts are not timed.
+    pub fn cost_profile(&self) -> CostProfile {
+        let costs = self.0.given_costs.iter().copied().chain(self.0.loaded.costs());
+        CostProfile::new(&self.0.loaded.plan().program.net, costs)
     }
 
     /// How the net runs.

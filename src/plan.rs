@@ -1,7 +1,9 @@
 //! A look at how a net runs.
 
 use std::fmt;
+use std::ops::Range;
 use std::sync::Arc;
+use std::time::Duration;
 
 use ringmail_graph::plan::{self, Placement};
 use ringmail_graph::{Name, OpDef};
@@ -34,7 +36,9 @@ impl Plan {
 
     /// The net's ops, in order.
     pub fn ops(&self) -> impl ExactSizeIterator<Item = PlannedOp<'_>> {
-        self.0.program.net.ops.iter().zip(&self.0.placements).map(|(def, placement)| PlannedOp { def, placement })
+        let ops = self.0.program.net.ops.iter().zip(&self.0.placements).enumerate();
+        let span = |op: usize| self.0.forecast.as_ref().map(|forecast| &forecast.spans[op]);
+        ops.map(move |(op, (def, placement))| PlannedOp { def, placement, span: span(op) })
     }
 
     /// The ops that one op waits for, before redundant waits are dropped and ops are fused.
@@ -54,6 +58,16 @@ impl Plan {
     pub fn copies(&self) -> impl ExactSizeIterator<Item = Transfer<'_>> {
         self.0.transfers.iter().map(Transfer)
     }
+
+    /// How long one run should take once the weights are on their devices, if the ops were placed automatically.
+    pub fn predicted_time(&self) -> Option<Duration> {
+        self.0.forecast.as_ref().map(|forecast| forecast.time)
+    }
+
+    /// What automatic placement compared and went by, in sentences for people.
+    pub fn notes(&self) -> impl Iterator<Item = &str> {
+        self.0.forecast.iter().flat_map(|forecast| &forecast.notes).map(String::as_str)
+    }
 }
 
 impl fmt::Debug for Plan {
@@ -70,6 +84,7 @@ impl fmt::Debug for Plan {
 pub struct PlannedOp<'a> {
     def: &'a OpDef,
     placement: &'a Placement,
+    span: Option<&'a Range<Duration>>,
 }
 
 impl<'a> PlannedOp<'a> {
@@ -101,6 +116,11 @@ impl<'a> PlannedOp<'a> {
     /// Why it runs there, or why it is no part of a run, for people.
     pub fn reason(&self) -> String {
         self.placement.to_string()
+    }
+
+    /// When it should start and end within a run, if the ops were placed automatically. Fused ops share one span.
+    pub fn predicted_span(&self) -> Option<Range<Duration>> {
+        self.span.cloned()
     }
 }
 

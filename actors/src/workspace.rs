@@ -144,6 +144,11 @@ impl Workspace {
         self.table.lock().keys().cloned().collect()
     }
 
+    /// Every blob's current value, on whichever device has it.
+    pub fn in_place(&self) -> Vec<(Arc<str>, Value)> {
+        self.table.lock().iter().map(|(name, entry)| (name.clone(), entry.value.clone())).collect()
+    }
+
     /// A blob's current value, on the host.
     pub fn get(&self, name: &str) -> Option<Result<Value, Failure>> {
         let entry = self.table.lock().get(name).cloned();

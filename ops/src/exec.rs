@@ -91,13 +91,19 @@ pub fn call(op: &dyn Op, op_index: u32, inputs: &[Value], outputs: usize, host: 
 
 /// Runs the shape rule of `op`. An output that the op does not write gives `None`.
 pub fn infer(op: &dyn Op, inputs: &[Value], outputs: usize) -> OpResult<Vec<Option<PlannedOutput>>> {
+    estimate(op, inputs, outputs).map(|(planned, _)| planned)
+}
+
+/// As [`infer`], and gives the arithmetic that the rule charged.
+pub fn estimate(op: &dyn Op, inputs: &[Value], outputs: usize) -> OpResult<(Vec<Option<PlannedOutput>>, u64)> {
     let slots = pinned_slots(inputs.iter().cloned());
     let indexes: SmallVec<[u32; 8]> = (0..slots.len() as u32).collect();
-    let mut cx = ShapeContext { inputs: Inputs { slots: &slots, indexes: &indexes }, outputs: vec![None; outputs] };
+    let mut cx =
+        ShapeContext { inputs: Inputs { slots: &slots, indexes: &indexes }, outputs: vec![None; outputs], flops: 0 };
     op.infer(&mut cx)?;
     match (0..outputs).find(|&index| cx.outputs[index].is_none() && op.writes_output(index)) {
         Some(index) => Err(OpError::new(format!("the shape rule did not set output {index}"))),
-        None => Ok(cx.outputs),
+        None => Ok((cx.outputs, cx.flops)),
     }
 }
 

@@ -33,7 +33,7 @@ pub trait Op: Any + Send + Sync {
     }
 
     /// How long the op expects to take, if it can tell without its inputs. Ready ops on the longest path go first, and
-    /// this counts until the op has been timed.
+    /// automatic placement takes it for the op's time on every device. It counts until the op has been timed.
     fn expected_time(&self) -> Option<Duration> {
         None
     }

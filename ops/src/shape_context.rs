@@ -24,6 +24,7 @@ pub enum PlannedOutput {
 pub struct ShapeContext<'a> {
     pub(crate) inputs: Inputs<'a>,
     pub(crate) outputs: Vec<Option<PlannedOutput>>,
+    pub(crate) flops: u64,
 }
 
 impl<'a> Deref for ShapeContext<'a> {
@@ -56,6 +57,11 @@ impl ShapeContext<'_> {
         let input = self.input(input)?;
         self.plan(index, PlannedOutput::Computed(input.dtype(), Shape::from_slice(input.shape())));
         Ok(())
+    }
+
+    /// Tells automatic placement how much arithmetic the op does. It adds the time to move the inputs and outputs.
+    pub fn charge_flops(&mut self, flops: u64) {
+        self.flops = self.flops.saturating_add(flops);
     }
 
     /// Gives the elements of an output declared with [`Schema::host_output`](crate::Schema::host_output).

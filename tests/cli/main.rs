@@ -5,6 +5,7 @@ mod errors;
 mod folder;
 mod list;
 mod page;
+mod placement;
 mod plan;
 mod run;
 mod trace;

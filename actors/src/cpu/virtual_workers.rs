@@ -154,6 +154,9 @@ impl VirtualWorkers {
     }
 
     fn finish(self: &Arc<Self>, worker: usize, run: Arc<Run>, step: u32, start: Duration, rest: Option<Rest>) {
+        if rest.is_none() && !run.control.is_stopped() {
+            run.pace.tuner.costs.note(step, self.clock.now() - start);
+        }
         if run.shared.config.history {
             run.shared.note_work(
                 start,

@@ -21,6 +21,8 @@ pub struct Fleet {
     pub no_cuda: Option<String>,
     /// How much memory each simulated GPU has in use.
     pub memory: Vec<Arc<MemoryUse>>,
+    /// For each real GPU, its share of its card's memory in bytes.
+    pub card_shares: Vec<usize>,
     pub(crate) mailboxes: Vec<Mailbox<GpuMessage>>,
     pub(crate) clocks: Vec<Clock>,
 }
@@ -65,7 +67,10 @@ impl Fleet {
         let settings = &shared.config.cuda;
         let start = || {
             let mut fleet = Fleet::default();
-            for (card, index) in CardInfo::choose(settings.cards.as_deref())?.into_iter().zip(0..) {
+            let cards = CardInfo::choose(settings.cards.as_deref())?;
+            let sharers = |card: &CardInfo| cards.iter().filter(|other| other.number == card.number).count();
+            fleet.card_shares.extend(cards.iter().map(|card| card.memory_bytes / sharers(card)));
+            for (card, index) in cards.into_iter().zip(0..) {
                 let (clock, memory) = (shared.clock.clone(), shared.memory.clone());
                 let gpu = CudaGpu::new(Device::gpu(index), card, settings.clone(), clock, memory);
                 fleet.add(shared, stage, gpu).map_err(|error| Failure::new(ErrorKind::NoDevice, error))?;

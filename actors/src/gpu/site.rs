@@ -48,7 +48,7 @@ impl Origin for Site {
     fn ran(&self, stream: Stream, start: Duration, end: Duration) {
         let Run { shared, program, id, watch, .. } = &*self.run;
         watch.iter().for_each(|watch| watch.ran(self.step, stream, start, end));
-        if !shared.clock.is_virtual() && !self.is_stopped() {
+        if !self.is_stopped() {
             self.run.pace.tuner.costs.note(self.step, end.saturating_sub(start));
         }
         if shared.config.history {

@@ -13,10 +13,12 @@ const OLDEST_DRIVER: i32 = 12_000;
 /// A card that the driver reports. Finding it makes no context.
 #[derive(Clone, Debug)]
 pub struct CardInfo {
-    number: u32,
+    /// Its number, as the driver counts.
+    pub number: u32,
     pub(super) handle: driver::CUdevice,
     name: String,
-    pub(super) memory_bytes: usize,
+    /// The size of its memory.
+    pub memory_bytes: usize,
     /// The compute capability, as in 90 for 9.0.
     pub(super) architecture: i32,
 }

@@ -1,6 +1,7 @@
 //! From a net to a plan: versions and waits, placement, rewrites, folding, chains, copies and tasks.
 //!
-//! Planning needs no weights or shapes, is linear in the size of the net, and recurses only into branches.
+//! Planning needs no weights or shapes, unless it is to place ops. It is linear in the size of the net, and
+//! recurses only into branches.
 //!
 //! ```
 //! use ringmail_graph::{Net, OpDef, Plan, Request};
@@ -19,6 +20,7 @@
 //! assert_eq!(plan.chains[0].ops[..], [0, 1, 2]);
 //! ```
 
+pub mod auto;
 mod boundary;
 mod branches;
 mod chains;
@@ -68,6 +70,10 @@ pub struct Request {
     pub net_type: Option<NetType>,
     /// The device of ops that name none.
     pub place: Option<Device>,
+    /// Has the planner choose the devices of those ops instead.
+    pub auto: Option<Arc<auto::Auto>>,
+    /// One of the placements that it then tries.
+    pub choice: Option<Arc<auto::Choice>>,
     /// Whether to drop the waits that exist only because a name is reused.
     pub rename: bool,
     /// Whether to leave the ops exactly as they are.
@@ -161,6 +167,8 @@ pub struct Plan {
     pub workers: Vec<hosts::Part>,
     /// In a part with crossings, the slot that each run's [`Courier`](hosts::Courier) goes in.
     pub courier: Option<u32>,
+    /// What is expected of a run, if the ops were placed automatically.
+    pub forecast: Option<auto::Forecast>,
 }
 
 /// What planning a net and planning its branches share.
@@ -173,7 +181,10 @@ struct Planner<'a> {
 impl Plan {
     /// Plans `net`. Every error says which op or blob is at fault.
     pub fn new(net: Arc<Net>, registry: &Registry, request: &Request) -> Result<Plan, Failure> {
-        Plan::build(net, registry, request, None)
+        match &request.auto {
+            Some(auto) => auto::plan(&net, registry, request, auto),
+            None => Plan::build(net, registry, request, None),
+        }
     }
 
     /// With `part`, `net` lists that part of a whole net.
@@ -191,6 +202,7 @@ impl Plan {
         let ports = boundary.finish(&mut versioned)?;
         let versions::Versioned { mut ir, parents, mut placements, branches, blobs, writers } = versioned;
         drop((blobs, writers));
+        request.choice.iter().for_each(|choice| choice.place(&net, &mut ir, &mut placements, &mut planner.gpus));
         let split = hosts::split(&net, &ir, &ports, net_type, request)?;
         part.iter().for_each(|(part, _)| part.add_waits(&mut ir));
         planner.attach_branches(&net, &mut ir, branches)?;
@@ -206,6 +218,7 @@ impl Plan {
 
         let stays = |port: &&Port| request.kept_on_device.iter().any(|name| **name == *port.name);
         let wanted = tasks::Wanted {
+            copies_in_order: request.choice.as_ref().is_some_and(|choice| choice.impose_order(&mut ir)),
             on_host: ports.outputs.iter().filter(|port| !stays(port)).map(|port| port.slot).collect(),
             early: ports.early.iter().map(|port| port.slot).collect(),
             in_place: ports.state_writes.iter().map(|port| port.slot).collect(),
@@ -239,6 +252,7 @@ impl Plan {
             placements,
             chains: built.chains,
             transfers: built.transfers,
+            forecast: request.choice.as_ref().map(|choice| choice.forecast(&built.program)),
             program: Arc::new(built.program),
             workers: Vec::new(),
             courier: None,

@@ -8,6 +8,7 @@ use ringmail_ops::builtin::general::CopyOnDeviceLike;
 use ringmail_ops::{Op, Schema, SchemaInternals};
 
 use super::Request;
+use super::auto::Why;
 use crate::ir::Ir;
 use crate::program::Folded;
 use crate::{Net, NetType, OpDef, OpKind};
@@ -26,6 +27,7 @@ pub(super) enum Reason {
     NoKernelOn(Device),
     Folded,
     Dropped,
+    Chosen(Why),
 }
 
 /// Where an op runs. It prints as the reason.
@@ -34,6 +36,17 @@ pub struct Placement {
     /// The device.
     pub device: Device,
     pub(super) reason: Reason,
+}
+
+impl Placement {
+    pub(super) fn chosen(device: Device, why: Why) -> Placement {
+        Placement { device, reason: Reason::Chosen(why) }
+    }
+
+    /// Whether nothing that the user said has put the op there.
+    pub(super) fn is_open(&self) -> bool {
+        self.device.is_cpu() && matches!(self.reason, Reason::Default | Reason::FollowsInput)
+    }
 }
 
 impl fmt::Display for Placement {
@@ -51,6 +64,7 @@ impl fmt::Display for Placement {
             Reason::NoKernelOn(device) => write!(f, "it has no kernel on {device}"),
             Reason::Folded => f.write_str("folded: it runs at load, and when its weights are swapped"),
             Reason::Dropped => f.write_str("dropped: no run needs its outputs"),
+            Reason::Chosen(why) => why.fmt(f),
         }
     }
 }

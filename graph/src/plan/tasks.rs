@@ -3,6 +3,7 @@
 //! A chain is cut where it moves from the host to its GPU, before a node that needs a copy, and after one whose
 //! output is copied. So a copy starts as early, and is waited for as late, as it can be.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use ringmail_devices::Device;
@@ -29,6 +30,9 @@ pub(super) struct Wanted {
     pub mirror: bool,
     /// Values from outside that stay in a frame from run to run.
     pub pinned: Vec<VersionId>,
+    /// Whether each GPU's copies in, and its copies out, keep the order of their writers. It suits nodes that are listed
+    /// as they end, and no copy can then be held up behind a later one on a shared stream.
+    pub copies_in_order: bool,
 }
 
 pub(super) struct Built {
@@ -73,12 +77,12 @@ impl Drafts {
     fn add_lone_step(
         &mut self,
         device: Device,
-        parent: Option<u32>,
+        parents: &[u32],
         action: StepAction,
         input: u32,
         output: Option<u32>,
     ) -> u32 {
-        let task = self.add_task(device, None, false, parent.as_slice());
+        let task = self.add_task(device, None, false, parents);
         let details = StepDetails { task, members: Ids::new(), schema: None };
         self.add_step(action, 0, &[input], output.as_slice(), details);
         task
@@ -146,13 +150,25 @@ pub(super) fn build(
     drafts.details.reserve(ir.nodes.len());
     let mut task_of: Vec<u32> = Vec::with_capacity(ir.nodes.len());
     let mut copy_tasks: Vec<Option<u32>> = vec![None; copies.planned.len()];
+    let mut last_copies = HashMap::new();
     let mut copy_task = |copy: usize, drafts: &mut Drafts, task_of: &[u32]| {
         *copy_tasks[copy].get_or_insert_with(|| {
             let copy = &copies.planned[copy];
             let parent = writers[copy.source as usize].map(|writer| task_of[writer as usize]);
-            drafts.add_lone_step(copy.launcher, parent, StepAction::Copy(copy.to), copy.source, Some(copy.target))
+            let mut parents = Ids::from_iter(parent);
+            if wanted.copies_in_order && parent.is_some() {
+                parents.extend(last_copies.insert((copy.launcher, copy.to), drafts.tasks.len() as u32));
+            }
+            drafts.add_lone_step(copy.launcher, &parents, StepAction::Copy(copy.to), copy.source, Some(copy.target))
         })
     };
+    let mut by_writer: Vec<(NodeId, usize)> = Vec::new();
+    if wanted.copies_in_order {
+        let planned = copies.planned.iter().enumerate();
+        by_writer.extend(planned.filter_map(|(number, copy)| Some((writers[copy.source as usize]?, number))));
+        by_writer.sort_unstable();
+    }
+    let mut by_writer = by_writer.into_iter().peekable();
     let mut copy_waits = copy_waits.into_iter().peekable();
     let mut waits = Vec::new();
     for (id, node) in std::mem::take(&mut ir.nodes).into_iter().enumerate() {
@@ -178,6 +194,9 @@ pub(super) fn build(
         let action = step_action(node.action, node.origin as usize, &net, within.as_ref(), net_type);
         let details = StepDetails { task, members: node.members, schema: node.schema };
         drafts.add_step(action, node.origin, &node.inputs, &node.outputs, details);
+        while let Some((_, copy)) = by_writer.next_if(|&(writer, _)| writer as usize == id) {
+            copy_task(copy, &mut drafts, &task_of);
+        }
     }
     for copy in 0..copies.planned.len() {
         copy_task(copy, &mut drafts, &task_of);
@@ -185,7 +204,13 @@ pub(super) fn build(
     for (number, (&version, &copy)) in wanted.early.iter().zip(&early_copies).enumerate() {
         let writer = writers[version as usize].map(|writer| task_of[writer as usize]);
         let parent = copy.map(|copy| copy_task(copy, &mut drafts, &task_of)).or(writer);
-        drafts.add_lone_step(Device::CPU, parent, StepAction::Notify(number), slot_after(version, copy), None);
+        drafts.add_lone_step(
+            Device::CPU,
+            parent.as_slice(),
+            StepAction::Notify(number),
+            slot_after(version, copy),
+            None,
+        );
     }
 
     let on_host: Vec<u32> =

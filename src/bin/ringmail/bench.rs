@@ -36,6 +36,7 @@ pub fn bench(flags: &BenchFlags, out: &mut impl Write) -> Outcome {
     Round::play("warming up", &loaded, warm_up, callers, runtime.as_ref())?;
     drop(loaded.engine.tracer().take());
     let (times_ns, elapsed) = Round::play("timing", &loaded, timed, callers, runtime.as_ref())?;
+    loaded.save_costs(&flags.common)?;
 
     let runs = times_ns.len();
     let [median_ns, p99_ns] = [0.5, 0.99].map(|part| times_ns.median_equivalent(times_ns.value_at_quantile(part)));

@@ -72,9 +72,13 @@ pub struct LoadFlags {
     /// Override the net's type: simple, async_simple, dag, async_dag, async_scheduling or parallel
     #[arg(long = "type", value_name = "T")]
     pub net_type: Option<NetType>,
-    /// Put ops that name no device on `cpu` or `gpu:N`, after `NAME/` for another host
-    #[arg(long, value_name = "DEVICE")]
-    pub place: Option<Device>,
+    /// Put ops that name no device on `cpu` or `gpu:N`, after `NAME/` for another host, or with `auto` where a run is
+    /// predicted to end soonest
+    #[arg(long, value_name = "DEVICE|auto", value_parser = place)]
+    pub place: Option<Place>,
+    /// Place and order ops by the costs that --save-costs measured
+    #[arg(long, value_name = "FILE.json")]
+    pub costs: Option<PathBuf>,
     /// Put the whole net on this host too, and spread the runs over those given; repeatable
     #[arg(long, value_name = "NAME")]
     pub replica: Vec<String>,
@@ -85,12 +89,21 @@ pub struct LoadFlags {
     pub engine: EngineFlags,
 }
 
+#[derive(Clone, Copy)]
+pub enum Place {
+    On(Device),
+    Auto,
+}
+
 // What `run` and `bench` share.
 #[derive(Args)]
 pub struct RunningFlags {
     /// Save a trace of the runs, for Perfetto or `ringmail report`
     #[arg(long, value_name = "FILE.json")]
     pub trace: Option<PathBuf>,
+    /// Save what each op took, with any costs from --costs
+    #[arg(long, value_name = "FILE.json")]
+    pub save_costs: Option<PathBuf>,
     /// Check that no blob changes after it is written
     #[arg(long)]
     pub sanity_check: bool,
@@ -206,6 +219,10 @@ fn count<T: TryFrom<u64>>(text: &str) -> Result<T, &'static str> {
 fn host(text: &str) -> Result<(String, String), &'static str> {
     let (name, endpoint) = text.split_once('=').ok_or("expected NAME=ENDPOINT, such as tower=tcp/127.0.0.1:7447")?;
     Ok((name.into(), endpoint.into()))
+}
+
+fn place(text: &str) -> Result<Place, String> {
+    if text == "auto" { Ok(Place::Auto) } else { text.parse().map(Place::On).map_err(|why| why + ", or else `auto`") }
 }
 
 fn seconds(text: &str) -> Result<Duration, &'static str> {

@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use ringmail::{Engine, EngineBuilder, Graph, Load, Net, Run, SanityCheck, Settings, Tensor, npy};
+use ringmail::{CostProfile, Engine, EngineBuilder, Graph, Load, Net, Run, SanityCheck, Settings, Tensor, npy};
 
-use crate::failure::{Outcome, refused};
-use crate::flags::{EngineFlags, LoadFlags, RunningFlags};
+use crate::failure::{Outcome, failed, refused};
+use crate::flags::{EngineFlags, LoadFlags, Place, RunningFlags};
+use crate::run::check_writable;
 use crate::terminal::Progress;
 
 pub type Inputs = BTreeMap<String, Tensor>;
@@ -60,8 +61,15 @@ pub fn load_with<T>(
     if let Some(workers) = flags.engine.workers {
         load = load.max_parallel_ops(workers);
     }
-    if let Some(device) = flags.place {
-        load = load.place(device);
+    load = match flags.place {
+        Some(Place::On(device)) => load.place(device),
+        Some(Place::Auto) => {
+            inputs.iter().fold(load.place_auto(), |load, (name, tensor)| load.example_input(name, tensor.clone()))
+        }
+        None => load,
+    };
+    if let Some(path) = &flags.costs {
+        load = load.cost_profile(CostProfile::open(path).map_err(refused)?);
     }
     if flags.rename {
         load = load.rename(true);
@@ -80,8 +88,14 @@ pub struct Loaded {
 
 impl Loaded {
     pub fn new(flags: &RunningFlags) -> Outcome<Loaded> {
+        flags.save_costs.as_deref().map_or(Ok(()), check_writable)?;
         let (engine, inputs, net) = load_with(&flags.load, flags.sanity_check, Load::wait)?;
         Ok(Loaded { engine, net, inputs })
+    }
+
+    /// Does what `--save-costs` asks.
+    pub fn save_costs(&self, flags: &RunningFlags) -> Outcome {
+        flags.save_costs.iter().try_for_each(|path| self.net.cost_profile().save(path).map_err(failed))
     }
 
     /// A run with every input given.

@@ -16,9 +16,7 @@ use crate::terminal::{Progress, write_json, write_table};
 use crate::trace::TraceOnExit;
 
 pub fn run(flags: &RunFlags, out: &mut impl Write) -> Outcome {
-    if let Some(path) = &flags.output {
-        check_writable(path).map_err(|error| refused(format!("cannot write {}: {error}", path.display())))?;
-    }
+    flags.output.as_deref().map_or(Ok(()), check_writable)?;
     let loaded = Loaded::new(&flags.common)?;
     let _trace = TraceOnExit::start(&loaded.engine, &flags.common)?;
     let (outputs, elapsed) = run_repeatedly(&loaded, flags)?;
@@ -26,6 +24,7 @@ pub fn run(flags: &RunFlags, out: &mut impl Write) -> Outcome {
         let stored: Vec<_> = outputs.iter().map(|(_, tensor)| storable(tensor)).collect();
         npy::write_archive(path, outputs.iter().map(|(name, _)| name).zip(&stored)).map_err(failed)?;
     }
+    loaded.save_costs(&flags.common)?;
 
     if flags.common.json {
         let describe = |tensor: &Tensor| json!({ "dtype": tensor.dtype().name(), "shape": tensor.shape() });
@@ -76,7 +75,11 @@ fn run_repeatedly(loaded: &Loaded, flags: &RunFlags) -> Outcome<(Vec<(String, Te
 }
 
 /// Finds out before a long run whether its results can be saved, and changes nothing.
-fn check_writable(path: &Path) -> io::Result<()> {
+pub fn check_writable(path: &Path) -> Outcome {
+    probe(path).map_err(|error| refused(format!("cannot write {}: {error}", path.display())))
+}
+
+fn probe(path: &Path) -> io::Result<()> {
     match fs::metadata(path) {
         // Opening a pipe and closing it again would end it for its reader.
         Ok(metadata) if !metadata.is_file() && !metadata.is_dir() => return Ok(()),

@@ -16,7 +16,8 @@ pub struct TraceOnExit<'a> {
 
 impl<'a> TraceOnExit<'a> {
     pub fn start(engine: &'a Engine, flags: &'a RunningFlags) -> Outcome<TraceOnExit<'a>> {
-        if flags.trace.is_some() {
+        // A real GPU times its work only in traced runs.
+        if flags.trace.is_some() || (flags.save_costs.is_some() && engine.why_no_cuda().is_none()) {
             engine.tracer().start(Sampling::every_run()).map_err(refused)?;
         }
         Ok(TraceOnExit { engine, path: flags.trace.as_deref() })

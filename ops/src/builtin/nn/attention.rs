@@ -3,7 +3,7 @@
 use ringmail_devices::{DType, Shape, Tensor};
 use smallvec::SmallVec;
 
-use super::charge_sums;
+use super::{charge_sums, flops_of_sums};
 use crate::builtin::general::checks::{bad_arg, bad_shape, count_arg, product, sized};
 use crate::kernels::attention::{self, Grid, ScoreStep, Stage, Zeroed};
 use crate::kernels::team::Team;
@@ -237,7 +237,9 @@ impl Op for Attention {
     }
 
     fn infer(&self, cx: &mut ShapeContext<'_>) -> OpResult {
-        for (index, shape) in self.plan(cx)?.shapes.into_iter().enumerate() {
+        let plan = self.plan(cx)?;
+        cx.charge_flops(flops_of_sums(product(&plan.shapes[3]), plan.given[0].dims[3] + plan.given[2].dims[3]));
+        for (index, shape) in plan.shapes.into_iter().enumerate() {
             cx.set_output(index, DType::F32, shape);
         }
         Ok(())

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use ringmail_devices::{DType, Shape, Tensor};
 
-use super::charge_sums;
+use super::flops_of_sums;
 use super::images::{Images, Order};
 use super::window_args::{self, ADJ, Numbers};
 use crate::builtin::general::checks::{bad_arg, bad_shape, product};
@@ -193,10 +193,15 @@ impl Conv {
         Ok(geometry)
     }
 
+    /// The arithmetic of direct convolution.
+    fn flops(&self, inputs: &Inputs<'_>, geometry: &Geometry) -> OpResult<u64> {
+        let images = if self.transposed { &geometry.input } else { &geometry.output };
+        Ok(flops_of_sums(product(&images.shape), product(&inputs.input(1)?.shape()[1..])))
+    }
+
     /// Charges for direct convolution.
     pub fn charge(&self, cx: &OpContext<'_>, geometry: &Geometry) -> OpResult {
-        let images = if self.transposed { &geometry.input } else { &geometry.output };
-        charge_sums(cx, product(&images.shape), product(&cx.input(1)?.shape()[1..]));
+        cx.charge_flops(self.flops(cx, geometry)?);
         Ok(())
     }
 }
@@ -214,7 +219,9 @@ impl Op for Conv {
     }
 
     fn infer(&self, cx: &mut ShapeContext<'_>) -> OpResult {
-        cx.set_output(0, DType::F32, self.geometry(cx)?.output.shape);
+        let geometry = self.geometry(cx)?;
+        cx.charge_flops(self.flops(cx, &geometry)?);
+        cx.set_output(0, DType::F32, geometry.output.shape);
         Ok(())
     }
 

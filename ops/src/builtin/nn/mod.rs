@@ -24,7 +24,7 @@ use ringmail_devices::{DType, Shape, TensorInternals};
 
 use crate::kernels::pointwise::Pass;
 use crate::kernels::team::Team;
-use crate::{OpContext, OpResult, Registry};
+use crate::{OpContext, OpResult, Registry, ShapeContext};
 
 pub(super) fn register(registry: &mut Registry) {
     activation::register(registry);
@@ -73,7 +73,17 @@ fn produce(
     Ok(())
 }
 
-/// Charges a multiplication and an addition for each of `depth` steps of each of `sums`.
+/// A multiplication and an addition for each of `depth` steps of each of `sums`.
+fn flops_of_sums(sums: usize, depth: usize) -> u64 {
+    (sums as u64).saturating_mul(depth as u64).saturating_mul(2)
+}
+
 fn charge_sums(cx: &OpContext<'_>, sums: usize, depth: usize) {
-    cx.charge_flops((sums as u64).saturating_mul(depth as u64).saturating_mul(2));
+    cx.charge_flops(flops_of_sums(sums, depth));
+}
+
+/// The shape rule of a float output whose elements are each a sum of `depth` products.
+fn infer_sums(cx: &mut ShapeContext<'_>, index: usize, shape: &[usize], depth: usize) {
+    cx.charge_flops(flops_of_sums(shape.iter().fold(1, |count, &size| size.saturating_mul(count)), depth));
+    cx.set_output(index, DType::F32, shape);
 }

@@ -4,7 +4,7 @@ use std::borrow::Cow;
 
 use ringmail_devices::{DType, Shape};
 
-use super::{charge_sums, produce};
+use super::{charge_sums, infer_sums, produce};
 use crate::builtin::general::checks::{bad_shape, product, resolve_axis, sized};
 use crate::builtin::general::kernels::binary::broadcast_shape;
 use crate::kernels::gemm::{Finish, Panels};
@@ -145,7 +145,8 @@ impl Op for FullyConnected {
     }
 
     fn infer(&self, cx: &mut ShapeContext<'_>) -> OpResult {
-        cx.set_output(0, DType::F32, self.plan(cx)?.1);
+        let (sizes, shape) = self.plan(cx)?;
+        infer_sums(cx, 0, &shape, sizes.depth);
         Ok(())
     }
 
@@ -190,8 +191,9 @@ impl Op for FullyConnectedGradient {
     }
 
     fn infer(&self, cx: &mut ShapeContext<'_>) -> OpResult {
-        for (index, shape) in self.plan(cx)?.1.into_iter().enumerate() {
-            cx.set_output(index, DType::F32, shape);
+        let (sizes, shapes) = self.plan(cx)?;
+        for (index, depth) in [sizes.rows, 0, sizes.columns].into_iter().enumerate().take(cx.output_count()) {
+            infer_sums(cx, index, &shapes[index], depth);
         }
         Ok(())
     }
@@ -226,7 +228,8 @@ impl Op for MatMul {
     }
 
     fn infer(&self, cx: &mut ShapeContext<'_>) -> OpResult {
-        cx.set_output(0, DType::F32, self.plan(cx)?.1);
+        let (sizes, shape) = self.plan(cx)?;
+        infer_sums(cx, 0, &shape, sizes.depth);
         Ok(())
     }
 
@@ -345,7 +348,8 @@ impl Op for BatchMatMul {
     }
 
     fn infer(&self, cx: &mut ShapeContext<'_>) -> OpResult {
-        cx.set_output(0, DType::F32, self.plan(cx)?.shape);
+        let plan = self.plan(cx)?;
+        infer_sums(cx, 0, &plan.shape, plan.sizes.depth);
         Ok(())
     }
 
@@ -415,7 +419,8 @@ impl Op for Gemm {
     }
 
     fn infer(&self, cx: &mut ShapeContext<'_>) -> OpResult {
-        cx.set_output(0, DType::F32, self.plan(cx)?.shape);
+        let plan = self.plan(cx)?;
+        infer_sums(cx, 0, &plan.shape, plan.sizes.depth);
         Ok(())
     }
 

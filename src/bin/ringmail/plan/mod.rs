@@ -7,6 +7,7 @@ mod text;
 
 use std::collections::BTreeSet;
 use std::io::Write;
+use std::time::Duration;
 
 use ringmail::{Device, Load, Plan, Transfer};
 use serde::Serialize;
@@ -34,6 +35,9 @@ struct Report<'a> {
     chains: Vec<ChainReport<'a>>,
     copies: Vec<CopyReport<'a>>,
     ops: Vec<OpReport<'a>>,
+    #[serde(rename = "predicted_us", serialize_with = "as_micros")]
+    predicted: Option<Duration>,
+    notes: Vec<&'a str>,
 }
 
 #[derive(Serialize)]
@@ -48,6 +52,10 @@ struct OpReport<'a> {
     reason: String,
     /// `None` for an op that is folded or dropped.
     chain: Option<usize>,
+    #[serde(rename = "predicted_start_us", serialize_with = "as_micros", skip_serializing_if = "Option::is_none")]
+    start: Option<Duration>,
+    #[serde(rename = "predicted_end_us", serialize_with = "as_micros", skip_serializing_if = "Option::is_none")]
+    end: Option<Duration>,
 }
 
 #[derive(Serialize)]
@@ -71,6 +79,10 @@ fn as_text<S: serde::Serializer>(device: &Device, serializer: S) -> Result<S::Ok
     serializer.collect_str(device)
 }
 
+fn as_micros<S: serde::Serializer>(time: &Option<Duration>, serializer: S) -> Result<S::Ok, S::Error> {
+    time.map(|time| time.as_nanos() as f64 / 1e3).serialize(serializer)
+}
+
 impl<'a> Report<'a> {
     fn new(plan: &'a Plan) -> Report<'a> {
         let mut chain_of = vec![None; plan.ops().len()];
@@ -85,6 +97,8 @@ impl<'a> Report<'a> {
             device: op.device(),
             reason: op.reason(),
             chain,
+            start: op.predicted_span().map(|span| span.start),
+            end: op.predicted_span().map(|span| span.end),
         });
         let copy = |copy: Transfer<'a>| CopyReport {
             blob: copy.blob(),
@@ -97,6 +111,8 @@ impl<'a> Report<'a> {
             chains: plan.chains().map(|chain| ChainReport { device: chain.device(), ops: chain.ops() }).collect(),
             copies: plan.copies().map(copy).collect(),
             ops: ops.collect(),
+            predicted: plan.predicted_time(),
+            notes: plan.notes().collect(),
         }
     }
 

@@ -12,6 +12,11 @@ pub(super) fn write(out: &mut impl Write, report: &Report<'_>) -> io::Result<()>
     let chains = counted(report.chains.len(), "chain", "chains");
     let copies = counted(report.copies.len(), "copy", "copies");
     writeln!(out, "{ops} in {chains} on {}, with {copies}\n", list(report.devices()))?;
+    if let Some(time) = report.predicted {
+        writeln!(out, "A run is predicted to take {time:.3?}, once the weights are on their devices.")?;
+        report.notes.iter().try_for_each(|note| writeln!(out, "{note}"))?;
+        writeln!(out)?;
+    }
 
     let header = ["op", "type", "waits for", "chain", "device", "why there", "writes", "reads"].map(String::from);
     let rows = report.ops.iter().zip(&report.parents).enumerate().map(|(index, (op, parents))| {
@@ -20,7 +25,10 @@ pub(super) fn write(out: &mut impl Write, report: &Report<'_>) -> io::Result<()>
             op.op_type.to_string(),
             ranges(parents),
             list(op.chain),
-            op.device.to_string(),
+            match op.start.zip(op.end) {
+                Some((start, end)) => format!("{} at {start:.1?} for {:.1?}", op.device, end - start),
+                None => op.device.to_string(),
+            },
             op.reason.clone(),
             list(&op.outputs),
             list(&op.inputs),

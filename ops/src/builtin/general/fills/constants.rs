@@ -88,6 +88,11 @@ impl Op for Constant {
         cx.set_output(0, self.value.clone());
         Ok(())
     }
+
+    fn infer(&self, cx: &mut ShapeContext<'_>) -> OpResult {
+        cx.set_host_output(0, self.value.clone());
+        Ok(())
+    }
 }
 
 struct ConstantFill {

@@ -5,12 +5,12 @@ use std::fmt::Display;
 use rand::distr::uniform::SampleUniform;
 use rand::distr::{Distribution, Uniform};
 use rand_distr::Normal;
-use ringmail_devices::{Element, Shape};
+use ringmail_devices::{DType, Element, Shape};
 
 use super::{FillShape, fill_schema};
 use crate::builtin::general::checks::{bad_arg, normal_arg, product, refuse_beside_input};
 use crate::builtin::general::kernels::{PIECE_LEN, produce, seeded_rng};
-use crate::{ArgKind, Op, OpContext, OpError, OpResult, OpSpec, Registry};
+use crate::{ArgKind, Op, OpContext, OpError, OpResult, OpSpec, Registry, ShapeContext};
 
 pub(super) fn register(registry: &mut Registry) {
     let uniform = |summary, kind| {
@@ -93,6 +93,12 @@ where
         }
         draw(cx, &shape, Self::range(min, max)?)
     }
+
+    fn infer(&self, cx: &mut ShapeContext<'_>) -> OpResult {
+        self.range.as_ref().ok_or_else(|| OpError::new("its shape depends on the bounds in its inputs"))?;
+        cx.set_output(0, T::DTYPE, self.shape.resolve(cx)?);
+        Ok(())
+    }
 }
 
 #[derive(Clone, Copy)]
@@ -127,5 +133,10 @@ impl Op for FloatFill {
                 draw(cx, &shape, UniformFill::range(-reach, reach)?)
             }
         }
+    }
+
+    fn infer(&self, cx: &mut ShapeContext<'_>) -> OpResult {
+        cx.set_output(0, DType::F32, self.shape.resolve(cx)?);
+        Ok(())
     }
 }
