@@ -7,11 +7,13 @@
 //!
 //! A task's **rank** is the cost of the longest path from its start to the end of the run. Higher ranks go first.
 
+use std::any::Any;
 use std::ops::Range;
 use std::time::Duration;
 
 use ringmail_graph::plan::Lists;
-use ringmail_graph::program::{Program, Task};
+use ringmail_graph::plan::hosts::Crossing;
+use ringmail_graph::program::{Program, StepAction, Task};
 
 use super::Item;
 
@@ -128,6 +130,12 @@ fn is_local(program: &Program, task: &Task) -> bool {
         && program.far_children(task).is_empty()
 }
 
+/// Whether a task starts by sending to another host.
+fn sends(program: &Program, task: &Task) -> bool {
+    let StepAction::Op(op) = &program.steps[task.steps.start as usize].action else { return false };
+    matches!((&**op as &dyn Any).downcast_ref(), Some(Crossing::Send(..)))
+}
+
 impl<'a> Weighed<'a> {
     pub fn new(program: &'a Program, step_costs: &[f32]) -> Weighed<'a> {
         let cost = |task: &Task| step_costs[task.steps.start as usize..task.steps.end as usize].iter().sum();
@@ -137,6 +145,9 @@ impl<'a> Weighed<'a> {
             let children = [program.local_children(task), program.handed_children(task), program.far_children(task)];
             ranks[id] += children.into_iter().flatten().map(|&child| ranks[child as usize]).fold(0.0, f32::max);
         }
+        // What a send releases on another host is not in this program, so it goes ahead of all else.
+        let top = ranks.iter().copied().fold(0.0, f32::max);
+        ranks.iter_mut().zip(&program.tasks).filter(|(_, task)| sends(program, task)).for_each(|(rank, _)| *rank = top);
         Weighed { program, total: costs.iter().copied().map(f64::from).sum(), costs, ranks }
     }
 

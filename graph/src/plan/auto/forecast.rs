@@ -90,7 +90,7 @@ impl Model<'_> {
     fn processor_of(&self, step: usize) -> usize {
         let device = match self.program.steps[step].action {
             StepAction::Copy(to) => to,
-            _ => self.program.device_of(step as u32),
+            _ => self.program.tasks[self.program.details[step].task as usize].device,
         };
         self.survey.processors[&device]
     }
