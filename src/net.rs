@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ringmail_actors::{LoadedNet, OpCost, RunRequest};
-use ringmail_devices::ValueInternals;
+use ringmail_devices::{Failure, ValueInternals};
 use ringmail_graph::TensorType;
 
 use crate::batch::Batcher;
@@ -54,6 +54,7 @@ impl Net {
     }
 
     /// Begins a run. Give it its inputs, then `.await` it or `.wait()`.
+    #[inline]
     pub fn run(&self) -> Run<'_> {
         let request =
             RunRequest { inputs: vec![Value::UNSET; self.0.loaded.plan().inputs.len()], ..RunRequest::default() };
@@ -102,6 +103,11 @@ impl Net {
             }
             _ => self.0.loaded.run(request).await,
         };
+        self.outputs(values)
+    }
+
+    #[inline]
+    fn outputs(&self, values: Result<Vec<Value>, Failure>) -> Result<Outputs> {
         Ok(Outputs::new(self.0.output_names.clone(), values.map_err(Error::from_failure)?))
     }
 
@@ -202,9 +208,14 @@ impl Run<'_> {
     /// runs ops itself, which saves waking one.
     pub fn wait(mut self) -> Result<Outputs> {
         self.request.caller_blocks = true;
-        ringmail_actors::block_on(self.net.execute(self.into_request()))
+        let net = self.net;
+        match net.0.batcher {
+            Some(_) => ringmail_actors::block_on(Box::pin(net.execute(self.into_request()))),
+            None => net.outputs(net.0.loaded.run_blocking(self.into_request()?)),
+        }
     }
 
+    #[inline(always)]
     fn into_request(self) -> Result<RunRequest> {
         if let Some(mistake) = self.mistake {
             return Err(mistake);

@@ -218,14 +218,23 @@ impl Bindings {
         self.workspace.snapshot(self.plan.state_reads.iter().map(|read| &*read.port.name))
     }
 
+    /// The binding for the workspace as it is now, if it has been made.
+    #[inline]
+    pub fn at_hand(&self) -> Option<Arc<Binding>> {
+        let cache = self.cache.lock();
+        cache.binding.as_ref().filter(|_| cache.generation == self.workspace.generation()).cloned()
+    }
+
     /// The binding for the workspace as it is now.
     pub async fn current(&self) -> Result<Arc<Binding>, Failure> {
-        {
-            let cache = self.cache.lock();
-            if let Some(binding) = cache.binding.as_ref().filter(|_| cache.generation == self.workspace.generation()) {
-                return Ok(binding.clone());
-            }
+        match self.at_hand() {
+            Some(binding) => Ok(binding),
+            // Boxed, as every run's future would otherwise have room for it.
+            None => Box::pin(self.renew()).await,
         }
+    }
+
+    async fn renew(&self) -> Result<Arc<Binding>, Failure> {
         let (entries, generation) = self.snapshot();
         let binding = self.binding_of(entries).await?;
         let mut cache = self.cache.lock();

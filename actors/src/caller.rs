@@ -39,6 +39,7 @@ pub(crate) struct Caller<'a> {
 }
 
 impl<'a> Caller<'a> {
+    #[inline(always)]
     pub fn new(clock: &'a Clock, counters: Option<&'a Counters>, limits: Limits) -> Caller<'a> {
         let (control, arrived) = (Arc::new(Control::default()), clock.now());
         let deadline = limits.deadline.map(|limit| {
@@ -61,6 +62,7 @@ impl<'a> Caller<'a> {
 }
 
 impl Drop for Caller<'_> {
+    #[inline]
     fn drop(&mut self) {
         self.deadline.into_iter().for_each(|timer| self.clock.cancel(timer));
         let outcome = self.outcome.unwrap_or_else(|| {

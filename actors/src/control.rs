@@ -88,6 +88,11 @@ impl Control {
         caller.into_iter().for_each(Waker::wake);
     }
 
+    #[inline]
+    pub fn take_answer(&self) -> Option<Result<Finished, Failure>> {
+        self.state.lock().answer.take()
+    }
+
     pub fn poll_answer(&self, cx: &mut Context<'_>) -> Poll<Result<Finished, Failure>> {
         let mut state = self.state.lock();
         state.answer.take().map_or_else(

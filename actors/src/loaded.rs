@@ -5,6 +5,7 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 use std::task::Poll;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use ringmail_devices::{Failure, HostName, Value};
@@ -17,6 +18,7 @@ use crate::caller::{Caller, Limits};
 use crate::control::Control;
 use crate::costs::OpCost;
 use crate::cpu::{Gate, Tuner, Workers};
+use crate::drive::block_on;
 use crate::hook::Observer;
 use crate::inside::is_in_op_of;
 use crate::outermost::Outermost;
@@ -99,6 +101,18 @@ struct Audited {
     /// Its binding and seed, once it has started.
     start: Option<(Arc<Binding>, u64)>,
     far_state: Arc<[Named]>,
+}
+
+/// What a run has been given by the time it can start.
+struct Granted {
+    admitted: Admitted,
+    binding: Arc<Binding>,
+    assignment: Option<Box<Assignment>>,
+    /// When it was asked for, if it may be recorded.
+    asked: Option<Duration>,
+    own_workers: Option<Arc<Workers>>,
+    is_nested: bool,
+    may_join: bool,
 }
 
 /// What a run holds until it has drained.
@@ -220,7 +234,10 @@ impl LoadedNet {
                 // A deadline also ends the wait for admission.
                 if !is_launched && !control.is_stopped() {
                     match launch.as_mut().poll(cx) {
-                        Poll::Ready(Ok(())) => is_launched = true,
+                        Poll::Ready(Ok(())) => {
+                            is_launched = true;
+                            self.linger(control);
+                        }
                         Poll::Ready(Err(failure)) => return Poll::Ready(Err(failure)),
                         Poll::Pending => {}
                     }
@@ -236,6 +253,72 @@ impl LoadedNet {
             shared.audit.check(shared, &self.plan, inputs, &state, seed, &answer);
         }
         answer.map(|finished| finished.outputs)
+    }
+
+    /// Spins for the answer to a run that has just started, if it should come sooner than this thread could be woken.
+    fn linger(&self, control: &Control) {
+        const LONGEST_RUN: Duration = Duration::from_micros(20);
+        const HAND_OVER: Duration = Duration::from_micros(8);
+        let expected = self.tuner.expected();
+        if expected <= LONGEST_RUN && self.plan.program.cpu_only && self.shared.traffic.counts().0 == 1 {
+            let end = Instant::now() + expected + HAND_OVER;
+            while !control.is_answered() && Instant::now() < end {
+                std::hint::spin_loop();
+            }
+        }
+    }
+
+    /// As [`run`](Self::run), blocking this thread. A run that has nothing to wait for starts without a future.
+    #[inline]
+    pub fn run_blocking(self: &Arc<Self>, request: RunRequest) -> Result<Vec<Value>, Failure> {
+        let Some((_permits, binding)) = self.admit_at_once(&request) else { return self.block_on_run(request) };
+        let caller = Caller::new(&self.shared.clock, Some(&self.counters), Limits::default());
+        let control = &caller.control;
+        let answer = self.shared.traffic.note_started(control, false).and_then(|ticket| {
+            let (admitted, asked) = (Admitted { ticket, _permits }, self.watcher.note_request());
+            let granted = Granted {
+                admitted,
+                binding,
+                assignment: None,
+                asked,
+                own_workers: None,
+                is_nested: false,
+                may_join: true,
+            };
+            self.start(control, request, granted, None);
+            control.take_answer().unwrap_or_else(|| block_on(poll_fn(|cx| control.poll_answer(cx))))
+        });
+        caller.seen(&answer);
+        answer.map(|finished| finished.outputs)
+    }
+
+    #[inline(never)]
+    fn block_on_run(self: &Arc<Self>, request: RunRequest) -> Result<Vec<Value>, Failure> {
+        block_on(self.run(request))
+    }
+
+    /// The places and the binding for an ordinary request, if all are at hand.
+    #[inline]
+    fn admit_at_once(&self, request: &RunRequest) -> Option<([Option<Permit>; 3], Arc<Binding>)> {
+        let (shared, Limits { deadline, cancel }) = (&*self.shared, &request.limits);
+        let needs_more = deadline.is_some()
+            || cancel.is_some()
+            || request.is_batch
+            || shared.config.audit
+            || shared.clock.is_virtual()
+            || self.plan.writes_state()
+            || self.split.is_some()
+            || request.assignment.is_some()
+            || is_in_op_of(shared)
+            || request.inputs.iter().any(|input| !device_of(input).is_cpu());
+        if needs_more {
+            return None;
+        }
+        let own = match &self.own_admission {
+            Some(own) => Some(own.try_enter()?),
+            None => None,
+        };
+        Some(([None, own, Some(shared.admission.try_enter()?)], self.bindings.at_hand()?))
     }
 
     /// Waits for a request that is answered by a run of others', under its limits, and counts it as a run.
@@ -292,7 +375,7 @@ impl LoadedNet {
         may_join: bool,
         audited: Option<&mut Audited>,
     ) -> Result<(), Failure> {
-        let (shared, program) = (&self.shared, &self.plan.program);
+        let shared = &self.shared;
         let asked = self.watcher.note_request();
         let is_nested = is_in_op_of(shared);
         let asker = match (is_nested, request.is_batch) {
@@ -308,16 +391,36 @@ impl LoadedNet {
         }
         let assignment = match &self.split {
             Some(split) => Some(Box::pin(split.assign(&self.bindings, request.priority == Priority::High)).await?),
-            None => request.assignment,
+            None => request.assignment.take(),
         };
-        let (binding, side, terms) = match &assignment {
-            Some(assignment) => (assignment.binding.clone(), Some(assignment.side.clone()), assignment.terms),
-            None => (self.bindings.current().await?, None, None),
+        let binding = match &assignment {
+            Some(assignment) => assignment.binding.clone(),
+            None => self.bindings.current().await?,
         };
         let was_accepted = waiting.is_some() || asker.is_accepted();
         let admitted = Admitted { ticket: shared.traffic.note_started(control, was_accepted)?, _permits: permits };
         drop(waiting);
+        self.start(
+            control,
+            request,
+            Granted { admitted, binding, assignment, asked, own_workers, is_nested, may_join },
+            audited,
+        );
+        Ok(())
+    }
 
+    #[inline(always)]
+    fn start(
+        self: &Arc<Self>,
+        control: &Arc<Control>,
+        request: RunRequest,
+        granted: Granted,
+        audited: Option<&mut Audited>,
+    ) {
+        let (shared, program) = (&self.shared, &self.plan.program);
+        let Granted { admitted, binding, assignment, asked, own_workers, is_nested, may_join } = granted;
+        let side = assignment.as_ref().map(|assignment| assignment.side.clone());
+        let terms = assignment.as_ref().and_then(|assignment| assignment.terms);
         let frame = self.bindings.frame(&binding);
         // SAFETY: no run is using the frame.
         self.plan.inputs.iter().zip(request.inputs).for_each(|(port, value)| unsafe { frame.put(port.slot, value) });
@@ -365,7 +468,6 @@ impl LoadedNet {
             Some(side) => run.begin_part(side, number, launch),
             None => launch(run),
         });
-        Ok(())
     }
 
     /// Copies from GPUs the inputs that the host reads, and from workers all inputs.

@@ -92,6 +92,21 @@ impl Frame {
     }
 }
 
+/// # Safety
+/// As for [`Run::release`].
+#[inline(always)]
+pub(crate) unsafe fn release(slots: &[Slot], inputs: &[u32], outputs: &[u32]) {
+    // SAFETY: the step is an outstanding read of each input and the writer of each output.
+    unsafe {
+        for &slot in inputs {
+            slots[slot as usize].release();
+        }
+        for &slot in outputs {
+            slots[slot as usize].finish_write();
+        }
+    }
+}
+
 /// Whom a run answers to.
 pub(crate) enum Role {
     Outermost(Outermost),
@@ -124,6 +139,7 @@ pub(crate) struct Run {
 
 impl Run {
     /// Starts a run whose frame is filled, with `launch` if it has anything to wait for.
+    #[inline(always)]
     pub fn start(self, admitted: Option<Admitted>, launch: impl FnOnce(&Arc<Run>)) {
         let run = Arc::new(self);
         *run.until_drained.lock() = Some((run.clone(), admitted));
@@ -203,13 +219,9 @@ impl Run {
     ///
     /// # Safety
     /// The step has started, holds no reference into the frame, and ends only this once.
-    #[inline]
     pub unsafe fn release(&self, inputs: &[u32], outputs: &[u32]) {
-        // SAFETY: the step is an outstanding read of each input and the writer of each output.
-        unsafe {
-            inputs.iter().for_each(|&slot| self.frame.slots[slot as usize].release());
-            outputs.iter().for_each(|&slot| self.frame.slots[slot as usize].finish_write());
-        }
+        // SAFETY: passed on to the caller.
+        unsafe { release(&self.frame.slots, inputs, outputs) }
     }
 
     /// Fails the run with an op's error.

@@ -142,8 +142,11 @@ impl ValueInternals for Value {
             && let Some(old) = Arc::get_mut(object).and_then(|object| (object as &mut dyn Any).downcast_mut())
         {
             *old = value;
+        } else if self.is_set() {
+            // An assignment would keep the new value on the stack while it drops the old, and stall on copying it.
+            drop(std::mem::replace(self, Value::new(value)));
         } else {
-            *self = Value::new(value);
+            std::mem::forget(std::mem::replace(self, Value::new(value)));
         }
     }
 }

@@ -28,20 +28,31 @@ pub unsafe fn run(
     outputs: &[u32],
     host: &dyn Host,
 ) -> OpResult<Option<Later>> {
-    for &slot in outputs.iter().skip(64) {
-        // SAFETY: the op is the slot's writer.
-        *unsafe { slots[slot as usize].get_mut() } = Value::UNSET;
+    if outputs.len() > 64 {
+        // SAFETY: the op is their writer.
+        unsafe { empty_all(slots, &outputs[64..]) };
     }
     let mut cx =
         OpContext { inputs: Inputs { slots, indexes: inputs }, outputs, host, op_index, written: 0, later: None };
     op.run(&mut cx)?;
-    if cx.later.is_none() && cx.written.trailing_ones() as usize != outputs.len() {
+    // An op sets its bit with a store of one byte, and a wider load would have to wait for that to reach the cache.
+    if cx.later.is_none() && (cx.written as u8).trailing_ones() as usize != outputs.len() {
         check_outputs(op, &cx)?;
     }
     Ok(cx.later)
 }
 
+/// # Safety
+/// The caller is the writer of each of `indexes`.
 #[cold]
+#[inline(never)]
+unsafe fn empty_all(slots: &[Slot], indexes: &[u32]) {
+    // SAFETY: passed on to the caller.
+    indexes.iter().for_each(|&slot| *unsafe { slots[slot as usize].get_mut() } = Value::UNSET);
+}
+
+#[cold]
+#[inline(never)]
 fn check_outputs(op: &dyn Op, cx: &OpContext<'_>) -> OpResult {
     for (index, &slot) in cx.outputs.iter().enumerate() {
         let written = match index {

@@ -29,7 +29,7 @@ pub struct Slot {
 // SAFETY: every access to `value` is an unsafe method whose caller upholds the module's rules.
 unsafe impl Sync for Slot {}
 
-#[inline]
+#[inline(always)]
 fn is_kept(value: &Value) -> bool {
     match value.as_tensor() {
         Some(tensor) => tensor.is_within(KEPT_BYTES),
@@ -76,12 +76,12 @@ impl Slot {
     ///
     /// # Safety
     /// The caller is the slot's writer.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn finish_write(&self) {
         // SAFETY: rule 1.
-        let value = unsafe { self.get_mut() };
-        if self.reads == 0 && !is_kept(value) {
-            *value = Value::UNSET;
+        if self.reads == 0 && !is_kept(unsafe { self.get() }) {
+            // SAFETY: nothing will read it.
+            unsafe { self.free_if_last() };
         }
     }
 
@@ -107,12 +107,19 @@ impl Slot {
     ///
     /// # Safety
     /// The caller is an outstanding read that holds no reference to the value.
-    #[inline]
+    #[inline(always)]
     pub unsafe fn release(&self) {
         // SAFETY: the caller is still an outstanding read.
-        if self.reads == Slot::PINNED || is_kept(unsafe { self.get() }) {
-            return;
+        if self.reads != Slot::PINNED && !is_kept(unsafe { self.get() }) {
+            // SAFETY: passed on to the caller.
+            unsafe { self.free_if_last() };
         }
+    }
+
+    /// # Safety
+    /// As for [`release`](Self::release), or the caller is the writer of a slot that has no reads.
+    #[inline(never)]
+    unsafe fn free_if_last(&self) {
         if self.reads > 1 {
             // AcqRel: every read's use of the value must come before the last one frees it.
             if self.finished_reads.fetch_add(1, Ordering::AcqRel) + 1 < self.reads {

@@ -23,7 +23,7 @@ enum Halt {
     /// The step at the walk's position has ended, and urgent work waits.
     MakesWay,
     /// The step at the walk's position has begun, and has to wait.
-    Waits(Rest),
+    Waits(Box<Rest>),
 }
 
 /// How a worker goes on after a walk.
@@ -67,7 +67,7 @@ pub(super) fn walk(run: &Arc<Run>, start: u32, host: &PoolHost<'_>) -> Next {
         Halt::Wanted if kept == position => Next::Task(task, step),
         Halt::Waits(rest) => {
             // SAFETY: the step has begun, and is left alone as it waits.
-            unsafe { steps::settle(run, step, rest) };
+            unsafe { steps::settle(run, step, *rest) };
             Next::Nothing
         }
         _ => Next::Task(task, step + 1),
@@ -76,10 +76,11 @@ pub(super) fn walk(run: &Arc<Run>, start: u32, host: &PoolHost<'_>) -> Next {
 
 /// # Safety
 /// Each of these steps may begin once those before it have ended, and nothing else begins them unless the walk is taken.
-#[inline(always)]
+#[inline(never)]
 unsafe fn take_steps(run: &Arc<Run>, walk: &Walk<'_>, positions: std::ops::Range<u32>, host: &PoolHost<'_>) -> Halt {
     let steps = &run.pace.schedule.walked[positions.start as usize..positions.end as usize];
-    for (position, &step) in positions.zip(steps) {
+    let (program, slots, must_make_way) = (&*run.program, &*run.frame.slots, host.worker.watch_urgent_work());
+    for (position, &step) in (positions.start..).zip(steps) {
         if host.control.is_stopped() {
             break;
         }
@@ -88,13 +89,13 @@ unsafe fn take_steps(run: &Arc<Run>, walk: &Walk<'_>, positions: std::ops::Range
         }
         // SAFETY: passed on to the caller. The walk has not been taken at an earlier position.
         unsafe {
-            match steps::begin(run, step, host, || host.worker.index()) {
-                None => steps::end(run, step, host),
+            match steps::take(run, program, slots, step, host) {
+                None => {}
                 Some(rest) if rest.is_wait() => return Halt::Waits(rest),
-                Some(failure) => _ = steps::settle(run, step, failure),
+                Some(failure) => _ = steps::settle(run, step, *failure),
             }
         }
-        if host.worker.has_urgent_work() && !run.is_urgent {
+        if must_make_way() && !run.is_urgent {
             return Halt::MakesWay;
         }
     }

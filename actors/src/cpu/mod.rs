@@ -3,6 +3,7 @@
 mod futures;
 mod gate;
 mod groups;
+mod prefetch;
 mod ranked;
 mod schedule;
 mod steps;
@@ -42,6 +43,8 @@ enum Start {
     Task(u32),
     /// Just after this step, which had to wait.
     After(u32),
+    /// Just after this step, which has ended.
+    Past(u32),
     /// In a group, at this position of `Schedule::walked`.
     Walk(u32),
     /// At whichever ready item has the highest rank by then.
@@ -64,6 +67,10 @@ impl Item {
         Item(step << 2 | 1)
     }
 
+    fn past(step: u32) -> Item {
+        Item((step + 1) << 2 | 3)
+    }
+
     fn walk(position: u32) -> Item {
         Item(position << 2 | 2)
     }
@@ -74,7 +81,8 @@ impl Item {
             (task, 0) => Start::Task(task),
             (step, 1) => Start::After(step),
             (position, 2) => Start::Walk(position),
-            _ => Start::Best,
+            (0, _) => Start::Best,
+            (next, _) => Start::Past(next - 1),
         }
     }
 }

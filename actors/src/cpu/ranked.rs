@@ -26,7 +26,7 @@ impl Run {
         let task = match item.start() {
             Start::Task(task) => task,
             Start::Walk(position) => self.program.details[self.pace.schedule.walked[position as usize] as usize].task,
-            Start::After(_) | Start::Best => return None,
+            Start::After(_) | Start::Past(_) | Start::Best => return None,
         };
         Some(self.pace.schedule.rank(task).to_bits())
     }

@@ -88,7 +88,7 @@ pub(crate) struct Schedule {
 }
 
 impl Schedule {
-    /// What a task releases when it runs on its own, best first.
+    /// What a task releases when it runs on its own: best first, unless it is in a group.
     #[inline]
     pub fn edges(&self, task: u32) -> &[Edge] {
         &self.edges[self.edge_bounds[task as usize] as usize..self.edge_bounds[task as usize + 1] as usize]
@@ -152,13 +152,16 @@ impl<'a> Weighed<'a> {
     }
 
     /// The schedule that is expected to be fastest on this many workers, and a rival if only a trial can tell.
-    pub fn best(&self, workers: usize) -> (Schedule, Option<Schedule>) {
+    ///
+    /// When in doubt it is one group, as timings on one worker are the least disturbed. Without `may_race` the rival is
+    /// not made.
+    pub fn best(&self, workers: usize, may_race: bool) -> (Schedule, Option<Schedule>) {
         let is_brief = self.costs.iter().all(|&cost| cost < BRIEF_TASK);
-        let (best, rival) = self.candidates(workers);
+        let (best, rival) = self.candidates(workers, may_race);
         (Schedule { is_brief, ..best }, rival.map(|rival| Schedule { is_brief, ..rival }))
     }
 
-    fn candidates(&self, workers: usize) -> (Schedule, Option<Schedule>) {
+    fn candidates(&self, workers: usize, may_race: bool) -> (Schedule, Option<Schedule>) {
         let tasks = &self.program.tasks;
         let may_be_whole = tasks.iter().all(|task| is_local(self.program, task));
         if workers == 1 && may_be_whole {
@@ -179,7 +182,7 @@ impl<'a> Weighed<'a> {
         }
         let has_much_to_lose = at_best < 0.8 * self.total && self.costs.iter().any(|&cost| cost > LONGEST_TRIED);
         let is_open = may_be_whole && !has_much_to_lose && spread(AT_WORST, 2) >= self.total;
-        (self.led_by(&leaders), is_open.then(|| self.whole()))
+        if is_open { (self.whole(), may_race.then(|| self.led_by(&leaders))) } else { (self.led_by(&leaders), None) }
     }
 
     pub fn ungrouped(&self) -> Schedule {
@@ -264,7 +267,9 @@ impl<'a> Weighed<'a> {
                     edges.push(Edge { task: child, waits: inner_waits[child as usize], item: Item::task(child) });
                 }
             }
-            edges[start..].sort_unstable_by(|one, other| by_rank(one.task, other.task));
+            if group_of(id) == ALONE {
+                edges[start..].sort_unstable_by(|one, other| by_rank(one.task, other.task));
+            }
             edge_bounds.push(edges.len() as u32);
         }
 
@@ -275,8 +280,8 @@ impl<'a> Weighed<'a> {
         (schedule.edges, schedule.edge_bounds) = (edges, edge_bounds);
 
         for (number, members) in members.iter().enumerate() {
-            let mut exits: Vec<_> = members.iter().flat_map(|&task| schedule.edges(task)).collect();
-            exits.retain(|edge| leads(edge.task));
+            let edges = members.iter().flat_map(|&task| schedule.edges(task));
+            let mut exits: Vec<_> = edges.filter(|edge| leads(edge.task)).collect();
             exits.sort_unstable_by_key(|edge| (std::cmp::Reverse(schedule.rank(edge.task).to_bits()), edge.task));
             let exits = exits.chunk_by(|one, other| one.task == other.task).map(|same| (*same[0], same.len() as u32));
             schedule.groups[number].exits = exits.collect();

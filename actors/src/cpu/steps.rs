@@ -12,16 +12,17 @@ use parking_lot::Mutex;
 use ringmail_devices::{Failure, Value};
 use ringmail_graph::interpret::branch_taken;
 use ringmail_graph::plan::hosts::Crossing;
-use ringmail_graph::program::StepAction;
-use ringmail_ops::exec::{self, Later, contain_panic};
+use ringmail_graph::program::{Program, StepAction};
+use ringmail_ops::exec::{self, Later, Slot, contain_panic};
 use ringmail_ops::{Host, OpError, OpResult};
 
+use super::threads::PoolHost;
 use super::{CpuMessage, Item};
 use crate::gpu::GpuMessage;
 use crate::hook::Queued;
 use crate::inside::Inside;
 use crate::remote::poll_in_place;
-use crate::run::Run;
+use crate::run::{Run, release};
 use crate::scheduler::{Fences, SchedulerMessage};
 
 /// What is left of a step once the worker has done its part. An ordinary op leaves nothing.
@@ -37,6 +38,46 @@ impl Rest {
     /// Whether the step has to wait, rather than having failed.
     pub fn is_wait(&self) -> bool {
         !matches!(self, Rest::OpFailed(_) | Rest::CheckFailed(_))
+    }
+}
+
+/// Begins a step, and ends it unless it leaves something. `program` and `slots` are the run's, which a loop loads once.
+///
+/// # Safety
+/// As for [`begin`].
+#[inline(always)]
+pub(super) unsafe fn take(
+    run: &Run,
+    program: &Program,
+    slots: &[Slot],
+    index: u32,
+    host: &PoolHost<'_>,
+) -> Option<Box<Rest>> {
+    let step = &program.steps[index as usize];
+    // SAFETY: as in `begin_plain` and `end`.
+    unsafe {
+        let (StepAction::Op(op), false) = (&step.action, run.is_watched) else { return take_slowly(run, index, host) };
+        let (inputs, outputs) = program.slots_of(step);
+        match exec::run(op.as_ref(), step.origin, slots, inputs, outputs, host) {
+            Ok(None) => release(slots, inputs, outputs),
+            Ok(Some(later)) => return Some(Box::new(Rest::Future(later))),
+            Err(error) => return Some(Box::new(Rest::OpFailed(error))),
+        }
+    }
+    None
+}
+
+/// # Safety
+/// As for [`begin`].
+#[inline(never)]
+unsafe fn take_slowly(run: &Run, index: u32, host: &PoolHost<'_>) -> Option<Box<Rest>> {
+    // SAFETY: passed on to the caller.
+    unsafe {
+        let rest = begin(run, index, host, || host.worker.index());
+        if rest.is_none() {
+            end(run, index, host);
+        }
+        rest.map(Box::new)
     }
 }
 

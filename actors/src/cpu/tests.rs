@@ -35,11 +35,11 @@ pub(crate) fn spins(ops: &[(&[usize], i64)]) -> Arc<Program> {
 fn tiny_work_is_one_group_long_work_none_and_doubt_is_settled_by_a_race() {
     let fan = spins(&[(&[][..], 0); 1000]);
     let groups = |cost: f32, workers| {
-        let (schedule, rival) = Weighed::new(&fan, &[cost; 1000]).best(workers);
+        let (schedule, rival) = Weighed::new(&fan, &[cost; 1000]).best(workers, true);
         (schedule.roots.len(), rival.map(|rival| rival.roots.len()))
     };
     assert_eq!(groups(3.0, 2), (1, None));
-    assert_eq!(groups(100.0, 2), (25, Some(1)));
+    assert_eq!(groups(100.0, 2), (1, Some(25)));
     assert_eq!(groups(4_000.0, 2), (1000, None));
     assert_eq!(groups(1e6, 2), (1000, None));
     assert_eq!(groups(1e6, 1), (1, None));
@@ -138,7 +138,7 @@ fn random_schedule(draw: &mut impl FnMut(usize) -> usize, program: &Program) -> 
     let costs: Vec<f32> = program.steps.iter().map(|_| if draw(6) == 0 { long } else { 10.0 }).collect();
     let weighed = Weighed::new(program, &costs);
     match draw(3) {
-        0 => weighed.best(1).0,
+        0 => weighed.best(1, false).0,
         _ => weighed.led_by(&weighed.gather(1000.0, [40.0, 1000.0][draw(2)])),
     }
 }
@@ -233,7 +233,7 @@ fn a_group_makes_way_for_an_urgent_run_and_then_goes_on() {
         block_on(LoadedNet::new(&runtime, plan, Workspace::new(&runtime), LoadOptions::default())).unwrap()
     };
     let net = load(vec![(0, None), (1, Some(load(vec![(9, None)]))), (2, None), (3, None)]);
-    net.tuner.fix(Weighed::new(&net.plan().program, &[1.0; 4]).best(1).0);
+    net.tuner.fix(Weighed::new(&net.plan().program, &[1.0; 4]).best(1, false).0);
     block_on(net.run(RunRequest::default())).unwrap();
     assert_eq!(*log.lock(), [0, 1, 9, 2, 3]);
 }

@@ -10,6 +10,7 @@ use ringmail_ops::Host;
 use ringmail_ops::exec::contain_panic;
 
 use super::groups::{self, Next};
+use super::prefetch::prefetch;
 use super::{Item, Start, steps};
 use crate::control::Control;
 use crate::inside::Inside;
@@ -41,8 +42,8 @@ impl Host for PoolHost<'_> {
     }
 
     fn spin(&self, duration: Duration) {
-        let start = Instant::now();
-        while start.elapsed() < duration && !self.control.is_stopped() {}
+        let end = Instant::now().checked_add(duration);
+        while end.is_none_or(|end| Instant::now() < end) && !self.control.is_stopped() {}
     }
 
     fn should_stop(&self) -> bool {
@@ -89,7 +90,7 @@ unsafe impl Work for Run {
             run.fail_step(step, error);
             run.note_end(step);
             // The run has stopped, so this only releases the task's children.
-            first = Item::resume(step);
+            first = Item::past(step);
         }
         if let Some(gate) = &run.gate {
             gate.leave();
@@ -111,15 +112,24 @@ unsafe impl Work for Run {
 fn run_items(run: &Arc<Run>, first: Item, host: &PoolHost<'_>, in_step: &Cell<Option<u32>>) {
     let mut next = Some(first);
     while let Some(item) = next {
-        let (task, step, is_resumed) = match item.start() {
-            Start::Task(task) => (task, run.task(task).steps.start, false),
-            Start::After(step) => (run.program.details[step as usize].task, step, true),
+        let task_of = |step: u32| run.program.details[step as usize].task;
+        let (task, step) = match item.start() {
+            Start::Task(task) => (task, run.task(task).steps.start),
+            Start::After(step) => {
+                if !host.control.is_stopped() {
+                    in_step.set(Some(step));
+                    // SAFETY: a step is resumed once, after it has begun.
+                    unsafe { steps::end(run, step, host) };
+                }
+                (task_of(step), step + 1)
+            }
+            Start::Past(step) => (task_of(step), step + 1),
             Start::Best => {
                 next = run.frame.ranked.pop();
                 continue;
             }
             Start::Walk(position) => match groups::walk(run, position, host) {
-                Next::Task(task, step) => (task, step, false),
+                Next::Task(task, step) => (task, step),
                 Next::Item(item) => {
                     next = Some(item);
                     continue;
@@ -127,42 +137,34 @@ fn run_items(run: &Arc<Run>, first: Item, host: &PoolHost<'_>, in_step: &Cell<Op
                 Next::Nothing => return,
             },
         };
-        next = run_task(run, task, step, is_resumed, host, in_step);
+        prefetch(run, task, step);
+        next = run_task(run, task, step, host, in_step);
     }
 }
 
 /// Takes a task from the step `first` to its end or to a step that waits. Returns an item that became ready.
 #[inline(always)]
-fn run_task(
-    run: &Arc<Run>,
-    task: u32,
-    first: u32,
-    mut is_resumed: bool,
-    host: &PoolHost<'_>,
-    in_step: &Cell<Option<u32>>,
-) -> Option<Item> {
-    for step in first..run.task(task).steps.end {
+fn run_task(run: &Arc<Run>, task: u32, first: u32, host: &PoolHost<'_>, in_step: &Cell<Option<u32>>) -> Option<Item> {
+    let (program, slots, must_make_way) = (&*run.program, &*run.frame.slots, host.worker.watch_urgent_work());
+    for step in first..program.tasks[task as usize].steps.end {
         if host.control.is_stopped() {
             break;
         }
         in_step.set(Some(step));
         // SAFETY: an item is submitted once, when its task is released or its step has stopped waiting, and this loop
-        // begins and ends each later step once, in order.
-        unsafe {
-            if !std::mem::take(&mut is_resumed) {
-                if let Some(rest) = steps::begin(run, step, host, || host.worker.index()) {
-                    in_step.set(None);
-                    if steps::settle(run, step, rest) {
-                        return None;
-                    }
-                    break;
-                }
-                if host.worker.has_urgent_work() && !run.is_urgent {
-                    make_way(run, step, host.worker);
-                    return None;
-                }
+        // takes each later step once, in order.
+        if let Some(rest) = unsafe { steps::take(run, program, slots, step, host) } {
+            in_step.set(None);
+            // SAFETY: the step has begun, and is left alone if it waits.
+            if unsafe { steps::settle(run, step, *rest) } {
+                return None;
             }
-            steps::end(run, step, host);
+            break;
+        }
+        if must_make_way() && !run.is_urgent {
+            in_step.set(None);
+            make_way(run, step, host.worker);
+            return None;
         }
     }
     in_step.set(None);
@@ -172,7 +174,6 @@ fn run_task(
 /// Puts the rest of a task back in the queue, so that the worker takes urgent work first.
 #[cold]
 fn make_way(run: &Run, step: u32, worker: &Worker<'_, Run>) {
-    run.note_end(step);
-    worker.push(Item::resume(step).0);
+    worker.push(Item::past(step).0);
     worker.publish(run);
 }

@@ -5,6 +5,8 @@
 //! running keeps all groups apart for a while. Under virtual time the first schedule stays.
 
 use std::collections::HashMap;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
@@ -76,6 +78,7 @@ pub(crate) struct Tuner {
     /// How many of one run's CPU ops can go at once.
     pub workers: usize,
     program: Arc<Program>,
+    expected_ns: AtomicU64,
     state: Mutex<State>,
     basis: Mutex<Basis>,
     /// By the address of their program, which this one's keeps alive.
@@ -101,6 +104,7 @@ impl Tuner {
             costs: Costs::new(program.clone(), &config.op_costs, known),
             workers,
             program,
+            expected_ns: AtomicU64::new(u64::MAX),
             state: Mutex::new(State {
                 runs: 0,
                 current: Arc::default(),
@@ -147,6 +151,11 @@ impl Tuner {
         Pace { tuner: self, schedule, duty }
     }
 
+    /// How long a run's steps take together. It is centuries until they have been timed.
+    pub fn expected(&self) -> Duration {
+        Duration::from_nanos(self.expected_ns.load(Relaxed))
+    }
+
     /// A group was held up in this step.
     pub fn note_stall(&self, step: u32) {
         let mut state = self.state.lock();
@@ -166,11 +175,13 @@ impl Tuner {
         basis.may_group = may_group;
         basis.step_costs.clear();
         basis.step_costs.extend(self.steps().map(|step| self.costs.of(step) + STEP_OVERHEAD));
+        // The first timings include the first touch of memory, and the first runs are needed for more.
+        let may_race = basis.reviews >= TIMED_IN_A_ROW;
         let weighed = Weighed::new(&self.program, &basis.step_costs);
-        let (current, rival) = if may_group { weighed.best(self.workers) } else { (weighed.ungrouped(), None) };
+        let (current, rival) =
+            if may_group { weighed.best(self.workers, may_race) } else { (weighed.ungrouped(), None) };
         let mut state = self.state.lock();
-        // The first runs are needed for timing.
-        let start = state.runs.max(TIMED_IN_A_ROW.into());
+        let start = state.runs;
         let race =
             |rival| Race { rival: Arc::new(rival), start, rest: FIRST_RACE_REST, ended: 0, best: [Duration::MAX; 2] };
         let _outdated = (std::mem::replace(&mut state.current, Arc::new(current)), state.race.take());
@@ -193,10 +204,13 @@ impl Tuner {
         let state = self.state.lock();
         let may_group = state.runs >= state.apart_until;
         drop(state);
-        if drift > tolerance || may_group != basis.may_group {
+        basis.reviews = basis.reviews.saturating_add(1);
+        // Each of the first reviews would see drift.
+        let has_drifted = drift > tolerance && basis.reviews > TIMED_IN_A_ROW;
+        if has_drifted || basis.reviews == TIMED_IN_A_ROW || may_group != basis.may_group {
             self.rebuild(&mut basis, may_group);
         }
-        basis.reviews = basis.reviews.saturating_add(1);
+        self.expected_ns.store(total as u64, Relaxed);
         basis.surprises = if surprise > 2.0 * tolerance { basis.surprises.saturating_add(1) } else { 0 };
         let rest = match basis.reviews < TIMED_IN_A_ROW || (1..TIMED_IN_A_ROW).contains(&basis.surprises) {
             true => 0,

@@ -93,7 +93,7 @@ impl VirtualWorkers {
             let (task, mut step, is_resumed) = match item.start() {
                 Start::Task(task) => (task, run.task(task).steps.start, false),
                 Start::After(step) => (run.program.details[step as usize].task, step, true),
-                Start::Walk(_) | Start::Best => unreachable!("only threads group tasks and queue stand-ins"),
+                Start::Past(_) | Start::Walk(_) | Start::Best => unreachable!("only threads queue these"),
             };
             if is_resumed && !run.control.is_stopped() {
                 // SAFETY: a step is resumed once, after it has begun.

@@ -358,7 +358,14 @@ impl<W: Work> Worker<'_, W> {
     /// Whether items wait in the urgent lane.
     #[inline]
     pub fn has_urgent_work(&self) -> bool {
-        !self.shared.injected[Lane::Urgent as usize].is_empty()
+        self.watch_urgent_work()()
+    }
+
+    /// [`has_urgent_work`](Self::has_urgent_work), for a loop.
+    #[inline]
+    pub fn watch_urgent_work(&self) -> impl Fn() -> bool {
+        let lane = &self.shared.injected[Lane::Urgent as usize];
+        move || !lane.is_empty()
     }
 
     #[inline]

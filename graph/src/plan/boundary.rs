@@ -78,9 +78,9 @@ impl<'a> Boundary<'a> {
     /// Settles the outputs and the state that persists, and marks their versions as kept.
     pub fn finish(mut self, versioned: &mut Versioned<'a>) -> Result<Ports, Failure> {
         let (net, request) = (self.net, self.request);
-        let mut last_writes: Vec<(VersionId, &str)> = (versioned.blobs.iter())
-            .filter_map(|(&name, blob)| Some((blob.version?, name)))
-            .filter(|&(version, _)| versioned.writer(version).is_some())
+        let mut last_writes: Vec<(VersionId, &str, bool)> = (versioned.blobs.iter())
+            .filter_map(|(&name, blob)| Some((blob.version?, name, !blob.is_read && !blob.is_scratch)))
+            .filter(|&(version, ..)| versioned.writer(version).is_some())
             .collect();
         last_writes.sort_unstable();
 
@@ -88,8 +88,7 @@ impl<'a> Boundary<'a> {
             _ if request.is_init => Vec::new(),
             Some(names) => names.iter().map(String::as_str).collect(),
             None if net.external_outputs.is_empty() => {
-                let is_result = |name: &&str| !versioned.blobs[name].is_read && !versioned.blobs[name].is_scratch;
-                last_writes.iter().map(|&(_, name)| name).filter(is_result).collect()
+                last_writes.iter().filter_map(|&(_, name, is_result)| is_result.then_some(name)).collect()
             }
             None => {
                 // An op lists it but leaves it unwritten, as Dropout does its mask.
@@ -105,7 +104,7 @@ impl<'a> Boundary<'a> {
         self.ports.outputs = self.fetch(wanted, versioned)?;
         self.ports.early = self.fetch(request.early_outputs.iter().map(String::as_str).collect(), versioned)?;
 
-        for (slot, name) in last_writes {
+        for (slot, name, _) in last_writes {
             if request.is_init || (request.workspace.contains(name) && !self.given.contains(name)) {
                 let version = &mut versioned.ir.versions[slot as usize];
                 version.kept = true;

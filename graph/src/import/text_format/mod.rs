@@ -252,13 +252,14 @@ impl<'a> Parser<'a> {
         &self.text[self.at..]
     }
 
-    /// `wanted` must accept only ASCII.
+    /// Takes the ASCII characters that are `wanted`.
     #[inline]
     fn take_while(&mut self, wanted: impl Fn(u8) -> bool) -> &'a str {
         let rest = self.rest();
-        let len = rest.iter().position(|&byte| !wanted(byte)).unwrap_or(rest.len());
+        let len = rest.iter().position(|&byte| !(byte.is_ascii() && wanted(byte))).unwrap_or(rest.len());
         self.at += len;
-        str::from_utf8(&rest[..len]).unwrap_or_default()
+        // SAFETY: the bytes are ASCII.
+        unsafe { str::from_utf8_unchecked(&rest[..len]) }
     }
 
     #[cold]
