@@ -42,7 +42,7 @@ struct Step {
 
 pub(super) struct Program {
     leaves: SmallVec<[Leaf; 4]>,
-    steps: SmallVec<[Step; 4]>,
+    steps: SmallVec<[Step; MOST_LINKS]>,
     registers: usize,
     layout: Layout,
 }
