@@ -24,7 +24,7 @@ const TINY_TASK: f32 = 1_000.0;
 /// The most work in a group, unless it is the whole program.
 const GRAIN: f32 = 4_000.0;
 /// From this mean cost on, tasks are worth a lock each, which keeps them in the exact order of their ranks.
-const RANKED_TASK: f64 = 5_000.0;
+const RANKED_TASK: f64 = 40_000.0;
 /// From this mean cost on, grouping could save a hundredth of the time at best.
 const LARGE_TASK: f64 = 20_000.0;
 /// A task that blocks takes longer, as its thread must be woken.
