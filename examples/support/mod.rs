@@ -36,7 +36,7 @@ pub fn showing_load<T>(engine: &Engine, work: impl FnOnce() -> T) -> Result<T> {
     println!("How busy each device was{note}:");
     for load in overview.devices {
         let (device, percent) = (load.device.to_string(), 100.0 * load.load);
-        println!("  {device:5}  busy {:>9.1?} ({percent:4.1}%), copying {:.1?}", load.busy, load.copying);
+        println!("  {device:9}  busy {:>9.1?} ({percent:4.1}%), copying {:.1?}", load.busy, load.copying);
     }
     Ok(outcome)
 }
