@@ -202,7 +202,10 @@ impl Plan {
         let ports = boundary.finish(&mut versioned)?;
         let versions::Versioned { mut ir, parents, mut placements, branches, blobs, writers } = versioned;
         drop((blobs, writers));
-        request.choice.iter().for_each(|choice| choice.place(&net, &mut ir, &mut placements, &mut planner.gpus));
+        if let Some(choice) = &request.choice {
+            choice.place(&net, &mut ir, &mut placements, &mut planner.gpus);
+            shape_arithmetic::keep_on_host(&net, &mut ir, &mut placements);
+        }
         let split = hosts::split(&net, &ir, &ports, net_type, request)?;
         part.iter().for_each(|(part, _)| part.add_waits(&mut ir));
         planner.attach_branches(&net, &mut ir, branches)?;
