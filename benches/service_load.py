@@ -14,7 +14,7 @@ import subprocess
 import time
 from collections import Counter
 
-DEADLINE_MS = 250
+DEADLINE_MS = 1000
 CONNECTIONS = 200
 SECONDS = 5
 
@@ -37,8 +37,12 @@ async def connect(port: int) -> Connection:
     return Connection(*await asyncio.open_connection("127.0.0.1", port))
 
 
-def rows(count: int) -> bytes:
-    return json.dumps([[1, 0, 0, 1]] * count, separators=(",", ":")).encode()
+def sentences(count: int) -> bytes:
+    return json.dumps(["the cat sleeps" + " in the sun" * (number % 4) for number in range(count)]).encode()
+
+
+def cosine(one: list[float], other: list[float]) -> float:
+    return sum(a * b for a, b in zip(one, other, strict=True))
 
 
 async def check_answers(port: int) -> None:
@@ -46,25 +50,29 @@ async def check_answers(port: int) -> None:
         return await (await connect(port)).ask(path, body)
 
     assert await ask("/health") == (200, b"ok\n")
-    status, body = await ask("/classify", rows(2))
-    # A debug build on a busy machine may pass the deadline.
-    assert status == 504 or (status == 200 and abs(sum(json.loads(body)[1]) - 1) < 1e-5), (status, body)
-    counted = f'ringmail_runs_total{{outcome="{"succeeded" if status == 200 else "timed_out"}"}} 1\n'
-    assert counted.encode() in (await ask("/metrics"))[1]
-    assert (await ask("/classify", b"[[1]]"))[0] == 422
-    assert (await ask("/classify", rows(7000)))[0] == 413
+    # Requests that arrive together share a batch and are padded to one length, which must not change their answers.
+    together = await asyncio.gather(*(ask("/embed", sentences(count)) for count in (1, 4)))
+    answers = [await ask("/embed", sentences(1)), *together]
+    assert [status for status, _ in answers] == [200] * 3, answers
+    alone, batched, four = (json.loads(body) for _, body in answers)
+    assert len(four) == 4 and cosine(four[0], four[3]) < 0.999
+    assert abs(cosine(alone[0], batched[0]) - 1) < 1e-4 and abs(cosine(alone[0], four[0]) - 1) < 1e-4
+    assert b'ringmail_runs_total{outcome="succeeded"} 3\n' in (await ask("/metrics"))[1]
+    assert (await ask("/embed", b"[]"))[0] == 400
+    assert (await ask("/embed", b"[1]"))[0] == 422
+    assert (await ask("/embed", sentences(2500)))[0] == 413
 
 
 async def offer(port: int, connections: int, rate: float) -> list[tuple[int, float]]:
     """Send `rate` requests a second. Latency counts from when each was due, so a slow answer hides nothing."""
     pool = [await connect(port) for _ in range(connections)]
-    body, start = rows(32), time.perf_counter()
+    body, start = sentences(16), time.perf_counter()
     results: list[tuple[int, float]] = []
 
     async def send(number: int, connection: Connection) -> None:
         while (due := start + number / rate) < start + SECONDS and time.perf_counter() < start + SECONDS:
             await asyncio.sleep(due - time.perf_counter())
-            status, _ = await connection.ask("/classify", body)
+            status, _ = await connection.ask("/embed", body)
             results.append((status, (time.perf_counter() - due) * 1000))
             number += connections
 
@@ -86,8 +94,10 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("service", help="the built example")
     parser.add_argument("--smoke", action="store_true")
+    parser.add_argument("--model", help="the model's folder, in place of the one from the hub")
     args = parser.parse_args()
-    with subprocess.Popen([args.service, "127.0.0.1:0"], stdout=subprocess.PIPE, text=True) as service:
+    model = ["--model", args.model] if args.model else []
+    with subprocess.Popen([args.service, *model, "127.0.0.1:0"], stdout=subprocess.PIPE, text=True) as service:
         try:
             assert service.stdout
             port = int(service.stdout.readline().rsplit(":", 1)[1])

@@ -1,9 +1,13 @@
-//! An HTTP inference service with health, metrics, load shedding, deadlines, a body limit and a graceful stop.
+//! An HTTP service for sentence embeddings, with batching, health, metrics, load shedding, deadlines, a body limit and a
+//! graceful stop.
 //!
 //! ```sh
-//! cargo run --release --example service                # listens on 127.0.0.1:8080; give another address as an argument
-//! curl 127.0.0.1:8080/classify -H 'content-type: application/json' -d '[[1, 0, 0, 1], [0, 2, 0, 0]]'
+//! cargo run --release --example service                # takes [--model FOLDER] [ADDRESS], by default 127.0.0.1:8080
+//! curl 127.0.0.1:8080/embed -H 'content-type: application/json' -d '["The cat sleeps.", "Rates rose again today."]'
 //! ```
+
+#[path = "embed/encoder/mod.rs"]
+mod encoder;
 
 use std::fmt::Write;
 use std::time::Duration;
@@ -12,30 +16,12 @@ use axum::extract::{DefaultBodyLimit, State};
 use axum::http::StatusCode;
 use axum::routing::{get, post};
 use axum::{Json, Router};
-use ringmail::{Batching, Engine, ErrorKind, Graph, Net, Tensor};
+use ringmail::{Batching, Engine, ErrorKind, Net, Tensor};
 
-const FEATURES: usize = 4;
-const HIDDEN: i64 = 2048;
-const CLASSES: usize = 3;
-const DEADLINE: Duration = Duration::from_millis(250);
+const DEADLINE: Duration = Duration::from_secs(1);
 const BODY_LIMIT: usize = 64 * 1024;
-
-/// A perceptron with random weights. A real service would use `Graph::open`.
-fn model() -> Graph {
-    let (mut init, mut g) = (Graph::new(), Graph::new());
-    let mut x = g.input::<Tensor>("rows");
-    for (layer, (inputs, outputs)) in
-        [(FEATURES as i64, HIDDEN), (HIDDEN, HIDDEN), (HIDDEN, CLASSES as i64)].into_iter().enumerate()
-    {
-        let (weights, bias) = (format!("w{layer}"), format!("b{layer}"));
-        init.op("XavierFill").arg("shape", [outputs, inputs]).output(&weights);
-        init.op("ConstantFill").arg("shape", [outputs]).output(&bias);
-        x = g.op("FC").input(x).input(weights).input(bias).output(format!("layer{layer}"));
-        x = g.op("Tanh").input(x).output(x);
-    }
-    g.op("Softmax").input(x).output("probabilities");
-    g.with_init(init)
-}
+/// The most sentences in a batch, and so in a request.
+const MOST_SENTENCES: usize = 16;
 
 #[derive(Clone)]
 struct Service {
@@ -43,26 +29,31 @@ struct Service {
     net: Net,
 }
 
-/// If the client hangs up, axum drops this future, and that cancels the run.
-async fn classify(
-    State(service): State<Service>,
-    Json(rows): Json<Vec<[f32; FEATURES]>>,
-) -> Result<Json<Vec<Vec<f32>>>, (StatusCode, String)> {
-    let answer = async {
-        let rows = Tensor::new([rows.len(), FEATURES], rows.into_flattened())?;
-        let outputs = service.net.run().input("rows", rows).deadline(DEADLINE).await?;
-        Ok(Json(outputs.tensor("probabilities")?.as_slice()?.chunks(CLASSES).map(Vec::from).collect()))
+type Refusal = (StatusCode, String);
+
+fn refusal(error: ringmail::Error) -> Refusal {
+    let status = match error.kind() {
+        ErrorKind::Overloaded => StatusCode::TOO_MANY_REQUESTS,
+        ErrorKind::Deadline => StatusCode::GATEWAY_TIMEOUT,
+        ErrorKind::BadInput => StatusCode::BAD_REQUEST,
+        ErrorKind::Shutdown => StatusCode::SERVICE_UNAVAILABLE,
+        _ => StatusCode::INTERNAL_SERVER_ERROR,
     };
-    answer.await.map_err(|error: ringmail::Error| {
-        let status = match error.kind() {
-            ErrorKind::Overloaded => StatusCode::TOO_MANY_REQUESTS,
-            ErrorKind::Deadline => StatusCode::GATEWAY_TIMEOUT,
-            ErrorKind::BadInput => StatusCode::BAD_REQUEST,
-            ErrorKind::Shutdown => StatusCode::SERVICE_UNAVAILABLE,
-            _ => StatusCode::INTERNAL_SERVER_ERROR,
-        };
-        (status, format!("{error}\n"))
-    })
+    (status, format!("{error}\n"))
+}
+
+/// If the client hangs up, axum drops this future, and that cancels the run.
+async fn embed(
+    State(service): State<Service>,
+    Json(sentences): Json<Vec<String>>,
+) -> Result<Json<Vec<Vec<f32>>>, Refusal> {
+    if !(1..=MOST_SENTENCES).contains(&sentences.len()) {
+        return Err((StatusCode::BAD_REQUEST, format!("expected 1 to {MOST_SENTENCES} sentences\n")));
+    }
+    let run = service.net.run().input("sentences", Tensor::from(sentences)).deadline(DEADLINE);
+    let outputs = run.await.map_err(refusal)?;
+    let rows = encoder::rows(outputs.tensor("embeddings").map_err(refusal)?);
+    rows.map(Json).map_err(|error| (StatusCode::INTERNAL_SERVER_ERROR, format!("{error}\n")))
 }
 
 /// Prometheus's text format.
@@ -109,19 +100,23 @@ async fn stop_requested() -> std::io::Result<()> {
 }
 
 #[tokio::main(flavor = "current_thread")]
-async fn main() -> Result<(), Box<dyn std::error::Error>> {
+async fn main() -> encoder::Result<()> {
+    let mut arguments = std::env::args().skip(1).collect();
+    let folder = encoder::folder(&mut arguments)?;
     // A short queue turns excess load away at once, rather than letting it wait for its deadline.
     let engine = Engine::builder().max_runs(2).max_queued(4).build()?;
-    let net = engine.load(model()).batching(Batching::new(32, Duration::from_millis(2))).await?;
+    // Requests are joined as text, so the tokenizer pads each batch to its own longest sentence.
+    let batching = Batching::new(MOST_SENTENCES, Duration::from_millis(2));
+    let net = engine.load(encoder::graph(&engine, &folder)?).batching(batching).await?;
 
     let routes = Router::new()
-        .route("/classify", post(classify))
+        .route("/embed", post(embed))
         .route("/health", get(async || "ok\n"))
         .route("/metrics", get(async |State(service): State<Service>| metrics(&service).unwrap_or_default()))
         .layer(DefaultBodyLimit::max(BODY_LIMIT))
         .with_state(Service { engine: engine.clone(), net });
     let listener =
-        tokio::net::TcpListener::bind(std::env::args().nth(1).as_deref().unwrap_or("127.0.0.1:8080")).await?;
+        tokio::net::TcpListener::bind(arguments.first().map_or("127.0.0.1:8080", String::as_str)).await?;
     println!("listening on {}", listener.local_addr()?);
 
     let stop = async { stop_requested().await.unwrap_or_else(|error| eprintln!("cannot wait for a signal: {error}")) };
