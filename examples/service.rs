@@ -115,8 +115,7 @@ async fn main() -> encoder::Result<()> {
         .route("/metrics", get(async |State(service): State<Service>| metrics(&service).unwrap_or_default()))
         .layer(DefaultBodyLimit::max(BODY_LIMIT))
         .with_state(Service { engine: engine.clone(), net });
-    let listener =
-        tokio::net::TcpListener::bind(arguments.first().map_or("127.0.0.1:8080", String::as_str)).await?;
+    let listener = tokio::net::TcpListener::bind(arguments.first().map_or("127.0.0.1:8080", String::as_str)).await?;
     println!("listening on {}", listener.local_addr()?);
 
     let stop = async { stop_requested().await.unwrap_or_else(|error| eprintln!("cannot wait for a signal: {error}")) };

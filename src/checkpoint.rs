@@ -7,7 +7,7 @@ use std::path::Path;
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 
-use crate::{DType, Error, ErrorKind, Pending, Result, Tensor, Workspace, file};
+use crate::{DType, Error, Pending, Result, Tensor, Workspace, file};
 
 const VERSION_KEY: &str = "ringmail_checkpoint";
 const VERSION: &str = "1";
@@ -59,9 +59,9 @@ impl Workspace {
                 safetensors::serialize(views.collect::<io::Result<HashMap<_, _>>>()?, Some(metadata))
                     .map_err(io::Error::other)
             };
-            let written = encode().and_then(|bytes| file::replace(&path, |sink| sink.write_all(&bytes)));
-            written
-                .map_err(|error| Error::new(ErrorKind::File, format!("cannot write {}: {error}", path.display())))?;
+            file::with_path("write", &path, |path| {
+                encode().and_then(|bytes| file::replace(path, |sink| sink.write_all(&bytes)))
+            })?;
             workspace.inner.note_checkpoint(&path);
             Ok(())
         })
@@ -73,9 +73,7 @@ impl Workspace {
     pub fn restore(&self, path: impl AsRef<Path>) -> Pending<()> {
         let (workspace, path) = (self.clone(), path.as_ref().to_owned());
         Pending::new(self.engine.is_virtual(), move || {
-            let tensors = std::fs::read(&path).and_then(|bytes| decode(&bytes));
-            let tensors = tensors
-                .map_err(|error| Error::new(ErrorKind::File, format!("cannot read {}: {error}", path.display())))?;
+            let tensors = file::with_path("read", &path, |path| decode(&std::fs::read(path)?))?;
             tensors.into_iter().fold(workspace.swap(), |swap, (name, tensor)| swap.set(name, tensor)).wait()?;
             workspace.inner.note_checkpoint(&path);
             Ok(())

@@ -5,6 +5,10 @@ use std::io::{self, BufReader, BufWriter, Cursor, Read, Seek, Write};
 use std::path::Path;
 
 pub(crate) use ringmail_graph::import::Source;
+use crate::{Error, ErrorKind, Result};
+
+pub(crate) trait Source: Read + Seek {}
+impl<T: Read + Seek> Source for T {}
 
 pub(crate) trait Sink: Write + Seek {}
 impl<T: Write + Seek> Sink for T {}
@@ -45,4 +49,9 @@ pub(crate) fn replace(path: &Path, write: impl FnOnce(&mut dyn Sink) -> io::Resu
     sink.into_inner()?.sync_data()?;
     temporary.persist(&path)?;
     Ok(())
+}
+
+/// Does `action`, and says in its error what could not be done to which file.
+pub(crate) fn with_path<T>(verb: &str, path: &Path, action: impl FnOnce(&Path) -> io::Result<T>) -> Result<T> {
+    action(path).map_err(|error| Error::new(ErrorKind::File, format!("cannot {verb} {}: {error}", path.display())))
 }

@@ -21,7 +21,8 @@ mod header;
 use std::io;
 use std::path::Path;
 
-use crate::{Error, ErrorKind, Result, Tensor, file};
+use crate::file::{self, with_path};
+use crate::{Result, Tensor};
 
 /// Reads the array in a `.npy` file.
 pub fn read(path: impl AsRef<Path>) -> Result<Tensor> {
@@ -47,10 +48,6 @@ pub fn write_archive<'a>(
     arrays: impl IntoIterator<Item = (impl AsRef<str>, &'a Tensor)>,
 ) -> Result<()> {
     with_path("write", path.as_ref(), |path| file::replace(path, |sink| archive::write(sink, arrays)))
-}
-
-fn with_path<T>(verb: &str, path: &Path, action: impl FnOnce(&Path) -> io::Result<T>) -> Result<T> {
-    action(path).map_err(|error| Error::new(ErrorKind::File, format!("cannot {verb} {}: {error}", path.display())))
 }
 
 fn invalid(message: impl ToString) -> io::Error {

@@ -78,7 +78,9 @@ fn pool(hidden: &Tensor, mask: &Tensor) -> OpResult<Tensor> {
         return Err(OpError::input(0, format!("is {:?}, expected [sentences, tokens, width]", hidden.shape())));
     };
     let mut sums = vec![0.0f32; sentences * width];
-    for (position, (token, &is_real)) in hidden.as_slice::<f32>()?.chunks(width).zip(mask.as_slice::<i64>()?).enumerate() {
+    for (position, (token, &is_real)) in
+        hidden.as_slice::<f32>()?.chunks(width).zip(mask.as_slice::<i64>()?).enumerate()
+    {
         if is_real != 0 {
             sums[position / tokens * width..].iter_mut().zip(token).for_each(|(sum, value)| *sum += value);
         }
