@@ -5,10 +5,8 @@ use std::io::{self, BufReader, BufWriter, Cursor, Read, Seek, Write};
 use std::path::Path;
 
 pub(crate) use ringmail_graph::import::Source;
-use crate::{Error, ErrorKind, Result};
 
-pub(crate) trait Source: Read + Seek {}
-impl<T: Read + Seek> Source for T {}
+use crate::{Error, ErrorKind, Result};
 
 pub(crate) trait Sink: Write + Seek {}
 impl<T: Write + Seek> Sink for T {}
