@@ -25,9 +25,13 @@ pub fn fetch(repository: &str, files: &[&str]) -> Result<PathBuf> {
 
 /// The file appears whole or not at all, so a broken download is tried again the next time.
 fn download(url: &str, path: &Path) -> Result<()> {
-    let tls = TlsConfig::builder()
-        .root_certs(RootCerts::PlatformVerifier)
-        .unversioned_rustls_crypto_provider(Arc::new(rustls::crypto::ring::default_provider()));
+    #[allow(
+        deprecated,
+        reason = "it lacks post-quantum key exchange, but the files are public and Zenoh builds it anyway"
+    )]
+    let cryptography = Arc::new(rustls::crypto::ring::default_provider());
+    let tls =
+        TlsConfig::builder().root_certs(RootCerts::PlatformVerifier).unversioned_rustls_crypto_provider(cryptography);
     let config = ureq::Agent::config_builder().tls_config(tls.build()).timeout_connect(Some(Duration::from_secs(30)));
     let response = config.build().new_agent().get(url).call()?;
 

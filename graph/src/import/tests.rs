@@ -136,7 +136,7 @@ fn a_net_may_have_no_ops() {
 #[test]
 fn errors_say_where_and_what_was_expected() {
     for (text, expected) in [
-        ("", "the file is empty; expected a Caffe2 net"),
+        ("", "the file is empty; expected an ONNX model or a Caffe2 net"),
         (" # nothing\n", "empty but for spaces and comments"),
         ("version https://git-lfs.github.com/spec/v1\noid sha256:0", "a Git LFS pointer"),
         ("\n\n<!DOCTYPE html><html>", "a web page"),
