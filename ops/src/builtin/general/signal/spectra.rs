@@ -33,11 +33,14 @@ struct Signal {
 
 impl Signal {
     fn of(cx: &OpContext<'_>) -> OpResult<Signal> {
-        let input = Class::Float.input(cx, 0)?;
-        match *input.shape() {
-            [.., _, parts @ (1 | 2)] => Ok(Signal { values: as_type(cx, input, DType::F64)?.into_owned(), parts }),
+        match *Class::Float.input(cx, 0)?.shape() {
+            [.., _, parts @ (1 | 2)] => Signal::in_parts(cx, parts),
             ref shape => Err(bad_shape(0, shape, "[..., samples, 1 or 2]")),
         }
+    }
+
+    fn in_parts(cx: &OpContext<'_>, parts: usize) -> OpResult<Signal> {
+        Ok(Signal { values: as_type(cx, Class::Float.input(cx, 0)?, DType::F64)?.into_owned(), parts })
     }
 
     fn reader(&self) -> OpResult<impl Fn(usize) -> Complex + Sync> {
@@ -133,8 +136,13 @@ struct Stft {
 
 impl Op for Stft {
     fn run(&self, cx: &mut OpContext<'_>) -> OpResult {
-        let (signal, step, dtype) = (Signal::of(cx)?, count_input(cx, 1, 1)?, cx.input(0)?.dtype());
-        let [batch, samples, _] = cx.dims(0, dtype, "[N, samples, 1 or 2]")?;
+        let (batch, samples, parts) = match *cx.input(0)?.shape() {
+            // PyTorch's exporter leaves out the last axis of a real signal.
+            [batch, samples] => (batch, samples, 1),
+            [batch, samples, parts @ (1 | 2)] => (batch, samples, parts),
+            ref shape => return Err(bad_shape(0, shape, "[N, samples] or [N, samples, 1 or 2]")),
+        };
+        let (signal, step, dtype) = (Signal::in_parts(cx, parts)?, count_input(cx, 1, 1)?, cx.input(0)?.dtype());
         let len = match (cx.has_input(2), cx.has_input(3)) {
             (_, true) => count_input(cx, 3, 1)?,
             (true, false) => cx.input(2)?.len(),
