@@ -58,6 +58,7 @@ pub use ringmail_actors::{CancelToken, Observer, OpStart, OpStop, Priority, RunI
 pub use ringmail_devices::cuda::{DevicePtr, KernelArg, KernelCall};
 pub use ringmail_devices::{Corruption, DType, Device, Element, ErrorKind, Tensor, TensorError, Value, bf16, f16};
 pub use ringmail_graph::NetType;
+use ringmail_ops::nearest_hint;
 pub use ringmail_ops::{
     Arg, ArgKind, Args, GpuContext, Inputs, Op, OpContext, OpError, OpResult, OpSpec, Schema, ShapeContext,
 };
@@ -67,13 +68,6 @@ pub use workspace::{Swap, Workspace};
 
 /// What `.await` turns a [`Load`], a [`Run`] or a [`Swap`] into.
 type BoxFuture<T> = std::pin::Pin<Box<dyn Future<Output = Result<T>> + Send>>;
-
-/// Names the nearest of `candidates`, for the end of a message about a name that is not among them.
-fn nearest_hint<'a>(name: &str, candidates: impl IntoIterator<Item = &'a str>) -> String {
-    ringmail_ops::nearest_name(name, candidates)
-        .map(|nearest| format!("; the nearest is `{nearest}`"))
-        .unwrap_or_default()
-}
 
 /// Runs the examples in the manual.
 #[cfg(doctest)]

@@ -1,7 +1,7 @@
 //! Trains a small classifier with one replica on each GPU.
 //!
 //! One run is one step. Each replica finds the gradients for its own batch, an all-reduce adds them up, and each
-//! replica applies the sum with [`Momentum`], an op defined here. Parameters and velocities are state: they last from
+//! replica applies the sum with `Momentum`, an op defined here. Parameters and velocities are state: they last from
 //! run to run, and stay on their GPUs.
 
 mod momentum;

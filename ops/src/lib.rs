@@ -24,6 +24,6 @@ pub use error::{OpError, OpErrorInternals, OpResult};
 pub use gpu_context::{GpuContext, GpuContextInternals, Locate};
 pub use host::{Host, SerialHost, mix_seed};
 pub use op::{Op, OpSpec};
-pub use registry::{Registry, nearest_name};
+pub use registry::{Registry, nearest_hint};
 pub use schema::{Schema, SchemaInternals};
 pub use shape_context::{PlannedOutput, ShapeContext, ShapeContextInternals};

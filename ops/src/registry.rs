@@ -43,8 +43,7 @@ impl Registry {
         args: &Args,
     ) -> OpResult<(Arc<dyn Op>, Arc<Schema>)> {
         let Some((schema, create)) = self.0.get(op_type) else {
-            let nearest = nearest_name(op_type, self.0.keys().map(String::as_str));
-            let hint = nearest.map(|name| format!("; the nearest is `{name}`")).unwrap_or_default();
+            let hint = nearest_hint(op_type, self.0.keys().map(String::as_str));
             return Err(OpError::new(format!("unknown op type `{op_type}`{hint}")));
         };
         schema.check(inputs, outputs, args)?;
@@ -52,10 +51,12 @@ impl Registry {
     }
 }
 
-/// The candidate that takes the fewest edits to reach from `name`, ignoring case.
-pub fn nearest_name<'a>(name: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+/// Names the candidate that takes the fewest edits to reach from `name`, ignoring case, for the end of a message.
+pub fn nearest_hint<'a>(name: &str, candidates: impl IntoIterator<Item = &'a str>) -> String {
     // The distance is quadratic, and names come from users' files.
     let folded = |text: &str| text.chars().take(200).collect::<String>().to_lowercase();
-    let name = folded(name);
-    candidates.into_iter().min_by_key(|&candidate| (strsim::osa_distance(&name, &folded(candidate)), candidate))
+    let wanted = folded(name);
+    let others = candidates.into_iter().filter(|&candidate| candidate != name);
+    let nearest = others.min_by_key(|&candidate| (strsim::osa_distance(&wanted, &folded(candidate)), candidate));
+    nearest.map(|nearest| format!("; the nearest is `{nearest}`")).unwrap_or_default()
 }

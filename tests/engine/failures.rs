@@ -19,7 +19,7 @@ fn a_bad_net_is_refused_with_the_place_and_what_was_expected() {
         (
             r#"op { type: "Relu" name: "act" input: "xx" output: "y" }"#,
             "op 0 (Relu, `act`): `xx` is missing: expected an input, a workspace blob from an init net, or an earlier op's \
-             output; the nearest name is `x`",
+             output; the nearest is `x`",
         ),
         (
             r#"op { type: "Softmax" input: "x" output: "x" }"#,
@@ -36,7 +36,7 @@ fn a_bad_net_is_refused_with_the_place_and_what_was_expected() {
         ),
         (
             r#"op { type: "Spin" output: "out" } external_output: "outt""#,
-            "cannot fetch `outt`: the net has no such blob; the nearest name is `out`",
+            "cannot fetch `outt`: the net has no such blob; the nearest is `out`",
         ),
         (
             r#"op { type: "If" input: "x" arg { name: "then_net" n { op { type: "Spinn" } } } }"#,

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use ringmail_devices::{ErrorKind, Failure};
-use ringmail_ops::nearest_name;
+use ringmail_ops::nearest_hint;
 
 use super::versions::{Outside, Versioned};
 use super::{Port, Request};
@@ -30,11 +30,6 @@ pub(super) struct Boundary<'a> {
     ports: Ports,
 }
 
-fn hint<'a>(name: &str, candidates: impl IntoIterator<Item = &'a str>) -> String {
-    let others = candidates.into_iter().filter(|&candidate| candidate != name);
-    nearest_name(name, others).map(|nearest| format!("; the nearest name is `{nearest}`")).unwrap_or_default()
-}
-
 impl Outside for Boundary<'_> {
     fn version(&mut self, name: &str, optional: bool, ir: &mut Ir) -> Result<VersionId, String> {
         let request = self.request;
@@ -56,7 +51,7 @@ impl Outside for Boundary<'_> {
             let known = request.inputs.iter().map(String::as_str).chain(request.workspace.iter().map(|name| &**name));
             return Err(format!(
                 "`{name}` is missing: expected an input, a workspace blob from an init net, or an earlier op's output{}",
-                hint(name, known)
+                nearest_hint(name, known)
             ));
         }
         Ok(slot)
@@ -98,7 +93,8 @@ impl<'a> Boundary<'a> {
             }
         };
         if let Some(name) = request.kept_on_device.iter().find(|name| !wanted.contains(&name.as_str())) {
-            let message = format!("cannot keep `{name}` on its device: it is not an output{}", hint(name, wanted));
+            let message =
+                format!("cannot keep `{name}` on its device: it is not an output{}", nearest_hint(name, wanted));
             return Err(Failure::new(ErrorKind::BadNet, message));
         }
         self.ports.outputs = self.fetch(wanted, versioned)?;
@@ -134,7 +130,7 @@ impl<'a> Boundary<'a> {
             let slot = match listed {
                 Some(false) if !from_outside => Err("no op writes it".into()),
                 None if !from_outside => {
-                    Err(format!("the net has no such blob{}", hint(name, versioned.blobs.keys().copied())))
+                    Err(format!("the net has no such blob{}", nearest_hint(name, versioned.blobs.keys().copied())))
                 }
                 _ => versioned.current(name, false, self),
             };

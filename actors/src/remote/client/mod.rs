@@ -11,7 +11,7 @@ use std::sync::{Arc, Weak};
 pub(super) use flight::Flight;
 use parking_lot::Mutex;
 use ringmail_devices::{Device, DeviceInternals, ErrorKind, Failure, HostName};
-use ringmail_ops::nearest_name;
+use ringmail_ops::nearest_hint;
 pub(crate) use split::SplitNet;
 
 use super::dialer::Dialer;
@@ -84,8 +84,7 @@ impl Hosts {
 
     fn dialer(&self, host: HostName) -> Result<&Arc<Dialer>, Failure> {
         self.dialers.get(&host).ok_or_else(|| {
-            let nearest = nearest_name(host.as_str(), self.names().map(HostName::as_str));
-            let hint = nearest.map(|name| format!(" (the nearest is `{name}`)")).unwrap_or_default();
+            let hint = nearest_hint(host.as_str(), self.names().map(HostName::as_str));
             let message = format!(
                 "the host `{host}` is not known{hint}; give its endpoint with --host {host}=ENDPOINT or the setting \
                  `cluster.hosts`"
