@@ -1,4 +1,4 @@
-//! Runs operator nets on a CPU pool and GPUs at once, with the answer of running them in order.
+//! Runs operator nets on a CPU pool, GPUs and other hosts at once, with the answer of running them in order.
 //!
 //! Start an [`Engine`], describe a net as a [`Graph`] or open one from a file, load it, and run the [`Net`]:
 //!
