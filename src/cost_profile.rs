@@ -165,7 +165,7 @@ impl CostProfile {
         let cost = |(&(op, device), time): (&(usize, Device), &Duration)| StoredCost {
             op,
             device: device.to_string(),
-            ns: time.as_nanos().try_into().unwrap_or(u64::MAX),
+            ns: ringmail_devices::nanos(*time),
         };
         let costs = self.times.iter().map(cost).collect();
         let stored = Stored { format: FORMAT.into(), version: VERSION, net: self.net.clone(), costs };

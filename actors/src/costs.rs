@@ -42,7 +42,7 @@ impl Timings {
 }
 
 fn nanos(time: Duration) -> f32 {
-    u64::try_from(time.as_nanos()).unwrap_or(u64::MAX) as f32
+    ringmail_devices::nanos(time) as f32
 }
 
 /// What the user says a step costs, by its ops' names or types.

@@ -46,7 +46,9 @@ struct Inner {
 #[derive(Clone)]
 pub struct Clock(Arc<Inner>);
 
-fn nanos(duration: Duration) -> u64 {
+/// A duration in nanoseconds, or as many as fit.
+#[inline]
+pub fn nanos(duration: Duration) -> u64 {
     duration.as_nanos().try_into().unwrap_or(u64::MAX)
 }
 

@@ -69,7 +69,7 @@ impl Node {
     }
 
     fn now_ns(&self) -> u64 {
-        self.clock.now().as_nanos() as u64
+        ringmail_devices::nanos(self.clock.now())
     }
 }
 

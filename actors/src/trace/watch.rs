@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use ringmail_devices::{ErrorKind, Failure};
+use ringmail_devices::{ErrorKind, Failure, nanos};
 use ringmail_graph::program::StepAction;
 use ringmail_ops::OpError;
 use ringmail_ops::exec::contain_panic;
@@ -43,10 +43,6 @@ pub(crate) struct Watch {
     whole: Arc<Whole>,
     /// `None` if nothing looks at steps.
     sheet: Option<Arc<Sheet>>,
-}
-
-fn nanos(time: Duration) -> u64 {
-    time.as_nanos() as u64
 }
 
 fn guarded(users_code: impl FnOnce(), fail: impl FnOnce(OpError)) {

@@ -142,7 +142,7 @@ impl Flight {
                     Supply::Sent(cargo) => sent.push((channel, cargo)),
                 }
             }
-            leg.started_ns = self.split.shared.clock.now().as_nanos() as u64;
+            leg.started_ns = ringmail_devices::nanos(self.split.shared.clock.now());
             leg.session().link.tell(&ToWorker::Start(Start {
                 run: address.run,
                 binding: leg.bound.id,
