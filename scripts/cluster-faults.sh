@@ -4,10 +4,10 @@
 #   cluster-faults.sh [TEST_BINARY [SCENARIO]]
 #
 # The client's namespace has a bridge, 10.77.0.1, with a port to each worker's: a, b and c are 10.77.0.2 to 10.77.0.4.
-# The scenarios are the ignored tests in tests/cluster/namespaces.rs.
+# The scenarios are the ignored tests in cli/tests/workers/namespaces.rs.
 set -euo pipefail
 cd "$(dirname "$0")/.."
-tests=${1:-$(cargo test --features cluster --test cluster --no-run 2>&1 | sed -n 's/.*Executable.*(\(.*\))$/\1/p')}
+tests=${1:-$(cargo test --test workers --no-run 2>&1 | sed -n 's/.*Executable.*(\(.*\))$/\1/p')}
 prefix=ringmail$$
 
 remove() {

@@ -14,7 +14,6 @@ rm -rf "$bundle"
 mkdir -p "$bundle"/{bin/deps,bin/examples,tests}
 targets=(--bin=ringmail --test=cuda --example={data_parallel,model_parallel,pipeline})
 built=$(cargo build --locked --release "${targets[@]}" --message-format json-render-diagnostics)
-# The tests find the command where Cargo puts it: one folder above themselves.
 grep -o '"executable":"[^"]*' <<<"$built" | cut -d'"' -f4 | while read -r program; do
   case $program in
     */deps/cuda-*) install -s "$program" "$bundle/bin/deps/cuda" ;;

@@ -1,14 +1,8 @@
-//! Nets that span hosts: simulated ones in virtual time, and real worker processes.
+//! Nets that span simulated hosts, in virtual time. `cli/tests/workers` has real ones.
 
 mod answers;
 #[path = "../support/cases.rs"]
 mod cases;
 mod faults;
-#[cfg(all(feature = "cluster", feature = "cli", target_os = "linux"))]
-mod namespaces;
-#[cfg(all(feature = "cluster", feature = "cli", unix))]
-mod processes;
-#[cfg(all(feature = "cluster", feature = "cli", unix))]
-mod rig;
 mod state;
 mod support;

@@ -1,32 +1,23 @@
 //! Whatever is missing or goes wrong gives a clear error, and nothing runs on a simulated GPU unasked.
 
-use std::process::Command;
-
-use ringmail::{DType, Device, Engine, ErrorKind, Graph, Tensor};
+use ringmail::{DType, Device, Engine, EngineBuilder, ErrorKind, Graph, Net, Tensor};
 
 use crate::machine::{Machine, assert_mentions, on_cards, with_gpus};
 
-/// Runs the command, which lies one folder above the tests, and returns all that it printed.
-#[track_caller]
-fn ringmail(status: i32, args: &[&str]) -> String {
-    let program = std::env::current_exe().unwrap().parent().unwrap().with_file_name("ringmail");
-    let output = Command::new(program).args(args).output().unwrap();
-    let printed = String::from_utf8([output.stdout, output.stderr].concat()).unwrap();
-    assert_eq!(output.status.code(), Some(status), "{printed}");
-    printed
-}
-
-/// Runs a net that squares a matrix of ones on this GPU.
-#[track_caller]
-fn run_on_gpu(status: i32, gpu: usize, flags: &[&str]) -> String {
+/// Loads a net that squares a matrix of ones on this GPU.
+fn squaring(engine: EngineBuilder, gpu: usize) -> ringmail::Result<Net> {
     let text = format!(
         r#"device_option {{ device_type: 1 device_id: {gpu} }}
         op {{ type: "ConstantFill" output: "x" arg {{ name: "shape" ints: 2 ints: 2 }} arg {{ name: "value" f: 1 }} }}
         op {{ type: "MatMul" input: "x" input: "x" output: "y" }}"#
     );
-    let net = tempfile::NamedTempFile::new().unwrap();
-    std::fs::write(&net, text).unwrap();
-    ringmail(status, &[&["run", net.path().to_str().unwrap()], flags].concat())
+    engine.build()?.load(Graph::from_bytes(text)?).wait()
+}
+
+/// The net must load, whatever becomes of its run.
+#[track_caller]
+fn square_on_gpu(engine: EngineBuilder) -> ringmail::Result<Vec<f32>> {
+    Ok(squaring(engine, 0).unwrap().run().wait()?.tensor("y")?.as_slice()?.to_vec())
 }
 
 fn doubling(device: Device) -> Graph {
@@ -36,18 +27,19 @@ fn doubling(device: Device) -> Graph {
 }
 
 fn assert_no_gpu_because(reason: &str) {
-    assert_eq!(Engine::builder().build().unwrap().devices().len(), 1);
-    assert_mentions(ringmail(0, &["devices"]), &[reason]);
-    assert_mentions(run_on_gpu(2, 0, &[]), &["gpu:0", reason, "--simulate-gpus"]);
-    assert_mentions(run_on_gpu(0, 0, &["--simulate-gpus", "1"]), &["[2.0, 2.0, 2.0, 2.0]"]);
+    let engine = Engine::builder().build().unwrap();
+    assert_eq!(engine.devices().len(), 1);
+    assert_mentions(engine.why_no_cuda().unwrap(), &[reason]);
+    assert_mentions(squaring(Engine::builder(), 0).unwrap_err(), &["gpu:0", reason, "--simulate-gpus"]);
+    assert_eq!(square_on_gpu(Engine::builder().simulate_gpus(1)).unwrap(), [2.0; 4]);
 }
 
 #[test]
-fn the_command_runs_on_a_gpu_that_is_not_simulated() {
+fn a_default_engine_runs_on_a_gpu_that_is_not_simulated() {
     Machine::any().run(|| {
-        let devices = ringmail(0, &["devices"]);
-        assert!(devices.contains("gpu:0") && !devices.contains("simulated"), "{devices}");
-        assert_mentions(run_on_gpu(0, 0, &[]), &["[2.0, 2.0, 2.0, 2.0]"]);
+        let gpu = &Engine::builder().build().unwrap().devices()[1];
+        assert!(gpu.device() == Device::gpu(0) && !gpu.is_simulated(), "{gpu:?}");
+        assert_eq!(square_on_gpu(Engine::builder()).unwrap(), [2.0; 4]);
     });
 }
 
@@ -63,20 +55,22 @@ fn a_driver_with_no_card() {
 
 #[test]
 fn no_nvrtc() {
-    Machine::any().without("nvrtc").run(|| assert_mentions(run_on_gpu(1, 0, &[]), &["cannot load NVRTC", "libnvrtc"]));
+    Machine::any()
+        .without("nvrtc")
+        .run(|| assert_mentions(square_on_gpu(Engine::builder()).unwrap_err(), &["cannot load NVRTC", "libnvrtc"]));
 }
 
 #[test]
 fn no_cublas() {
     Machine::any()
         .without("cublas")
-        .run(|| assert_mentions(run_on_gpu(1, 0, &[]), &["cannot load cuBLAS", "libcublas"]));
+        .run(|| assert_mentions(square_on_gpu(Engine::builder()).unwrap_err(), &["cannot load cuBLAS", "libcublas"]));
 }
 
 #[test]
 fn a_bad_device_number() {
     Machine::any().run(|| {
-        assert_mentions(run_on_gpu(2, 99, &[]), &["gpu:99"]);
+        assert_mentions(squaring(Engine::builder(), 99).unwrap_err(), &["gpu:99"]);
         let error = on_cards([0, 99]).build().unwrap_err();
         assert_eq!(error.kind(), ErrorKind::Settings);
         assert_mentions(error, &["99"]);
@@ -104,7 +98,7 @@ fn a_sticky_error_loses_its_gpu_and_no_other() {
     Machine::any().switch("FAULT_AT_LAUNCH", 2).run(|| {
         let engine = with_gpus(2).build().unwrap();
         let [faulty, sound] = [0, 1].map(|gpu| engine.load(doubling(Device::gpu(gpu))).wait().unwrap());
-        let double = |net: &ringmail::Net| net.run().input("x", Tensor::scalar(2.0f32)).wait();
+        let double = |net: &Net| net.run().input("x", Tensor::scalar(2.0f32)).wait();
         double(&faulty).unwrap();
         for _ in 0..2 {
             let error = double(&faulty).unwrap_err();

@@ -17,7 +17,8 @@ pub struct Case {
 pub fn cases(set: &str) -> Vec<Case> {
     // Read at run time, so that a built test can be taken to another machine.
     let root = std::env::var_os("CARGO_MANIFEST_DIR").unwrap_or(env!("CARGO_MANIFEST_DIR").into());
-    let folders = fs::read_dir(Path::new(&root).join("tests/data").join(set)).unwrap();
+    let folders = Path::new(&root).ancestors().find_map(|root| fs::read_dir(root.join("tests/data").join(set)).ok());
+    let folders = folders.unwrap_or_else(|| panic!("there is no tests/data/{set}"));
     let mut cases: Vec<Case> = folders.map(|entry| Case::open(&entry.unwrap().path())).collect();
     cases.sort_by(|a, b| a.name.cmp(&b.name));
     assert!(!cases.is_empty(), "no cases in {set}");

@@ -24,7 +24,7 @@ pub(super) fn has_compiler() -> bool {
 fn built(source: &str) -> &'static Library {
     static BUILT: [OnceLock<Library>; SOURCES.len()] = [const { OnceLock::new() }; _];
     BUILT[SOURCES.iter().position(|&known| known == source).expect("a listed source")].get_or_init(|| {
-        let shim = include_str!("../../../../tests/standin/host_shim.h").replace("#pragma once", "");
+        let shim = include_str!("host_shim.h").replace("#pragma once", "");
         let exports: String = entries(source).map(|entry| format!("SHIM_EXPORT({entry})\n")).collect();
         let folder = tempfile::tempdir().unwrap();
         std::fs::write(folder.path().join("kernels.cpp"), shim + source + &exports).unwrap();

@@ -50,7 +50,7 @@ fn nvrtc_compiles_every_kernel_without_a_warning() {
     let Some(nvrtc) = found else {
         return skip("NVRTC is not on the library path; the Python package nvidia-cuda-nvrtc-cu12 has it");
     };
-    for source in SOURCES.into_iter().chain([include_str!("../../../../devices/src/cuda/occupy.cu")]) {
+    for source in SOURCES.into_iter().chain([include_str!("occupy.cu")]) {
         // SAFETY: as above.
         let [code, log] = unsafe { compile(&nvrtc, source) };
         assert_eq!(String::from_utf8_lossy(&log).trim_matches(['\0', '\n']), "");

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use clap::builder::RangedU64ValueParser;
 use clap::{Args, Parser};
+use clap_complete::Shell;
 use ringmail::{Device, NetType};
 
 /// Runs operator nets on a CPU pool and GPUs at once, with the answer of running them in order.
@@ -26,6 +27,11 @@ pub enum Command {
     Ops(OpsFlags),
     /// List the devices
     Devices(DevicesFlags),
+    /// Print a script that makes a shell complete these commands and flags
+    Completions {
+        /// The shell that is to read it
+        shell: Shell,
+    },
 }
 
 #[derive(Args)]

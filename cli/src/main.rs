@@ -16,7 +16,8 @@ mod worker;
 use std::io::{self, BufWriter, Write};
 use std::process::ExitCode;
 
-use clap::Parser;
+use clap::{CommandFactory, Parser};
+use clap_complete::Shell;
 
 use crate::failure::Outcome;
 use crate::flags::Command;
@@ -37,6 +38,14 @@ fn execute(command: Command) -> Outcome {
         Command::Worker(flags) => worker::worker(&flags, out),
         Command::Ops(flags) => list::ops(&flags, out),
         Command::Devices(flags) => list::devices(&flags, out),
+        Command::Completions { shell } => completions(shell, out),
     }?;
     Ok(out.flush()?)
+}
+
+fn completions(shell: Shell, out: &mut impl Write) -> Outcome {
+    // The generator panics if it cannot write, so it is not given standard output.
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Command::command(), "ringmail", &mut script);
+    Ok(out.write_all(&script)?)
 }

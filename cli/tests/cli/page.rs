@@ -36,8 +36,9 @@ fn visit(net: &str, runs: usize, visit: &str) -> Option<Value> {
 #[test]
 fn names_with_markup_are_shown_as_text_and_the_critical_path_is_marked() {
     const NAME: &str = "</script><img src=x onerror=window.broken=1><!--<script>&amp;{data}";
-    let net =
-        include_str!("../../nets/basics/read-after-read.pbtxt").replace("third", NAME).replace("read-after-read", NAME);
+    let net = include_str!("../../../nets/basics/read-after-read.pbtxt")
+        .replace("third", NAME)
+        .replace("read-after-read", NAME);
     let script = "return {
         title: text('h1'), path: column('Critical path', 2), tip: hover(0.7, 0), markup: count('img') + count('script'),
         broken: 'broken' in window, fetched: performance.getEntriesByType('resource').length,

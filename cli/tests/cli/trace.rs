@@ -6,10 +6,10 @@ use std::process::Command;
 use serde_json::json;
 
 use crate::FAILING;
-use crate::folder::{Folder, assert_mentions, tool};
+use crate::folder::{Folder, ROOT, assert_mentions, tool};
 
 fn trace_net(name: &str) -> String {
-    fs::read_to_string(format!("{}/nets/basics/{name}.pbtxt", env!("CARGO_MANIFEST_DIR"))).unwrap()
+    fs::read_to_string(format!("{ROOT}/nets/basics/{name}.pbtxt")).unwrap()
 }
 
 #[test]

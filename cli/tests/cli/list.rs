@@ -33,3 +33,14 @@ fn the_pool_takes_the_size_that_a_cpu_mask_allows() {
     };
     assert_mentions(&String::from_utf8_lossy(&output.stdout), &["1 worker\n"]);
 }
+
+#[test]
+fn the_command_tells_its_version_and_completes_its_flags() {
+    let folder = Folder::with(&[]);
+    assert_eq!(folder.expect(0, "--version").stdout, concat!("ringmail ", env!("CARGO_PKG_VERSION"), "\n"));
+    for shell in ["bash", "zsh", "fish", "powershell", "elvish"] {
+        let script = folder.command(&format!("completions {shell}")).output().unwrap().stdout;
+        assert_mentions(&String::from_utf8_lossy(&script), &["worker", "simulate-gpus"]);
+    }
+    assert_mentions(&folder.expect(2, "completions csh").stderr, &["bash"]);
+}

@@ -139,7 +139,7 @@ fn only_a_client_with_a_certificate_from_the_workers_authority_gets_anything_run
         return std::io::stderr().write_all(b"skipped: the test of TLS needs openssl\n").unwrap();
     }
     let (folder, script) =
-        (tempfile::tempdir().unwrap(), concat!(env!("CARGO_MANIFEST_DIR"), "/scripts/make-certificates.sh"));
+        (tempfile::tempdir().unwrap(), concat!(env!("CARGO_MANIFEST_DIR"), "/../scripts/make-certificates.sh"));
     let [ours, theirs] = ["ours", "theirs"].map(|name| folder.path().join(name));
     let with = |trusted: &Path, signer: &Path, name: &str| {
         run(&["bash", script, signer.to_str().unwrap(), name, "127.0.0.1"]);

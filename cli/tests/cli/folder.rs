@@ -9,6 +9,9 @@ use ringmail::{Tensor, npy};
 use serde_json::Value;
 use tempfile::TempDir;
 
+/// The top of the repository.
+pub const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/..");
+
 /// A folder that holds a test's files.
 pub struct Folder(TempDir);
 
@@ -42,7 +45,7 @@ impl Folder {
         let mut command = Command::new(env!("CARGO_BIN_EXE_ringmail"));
         command.current_dir(self.0.path()).env_remove("RUST_LOG");
         for word in line.split_whitespace() {
-            let base = if word.starts_with("nets/") { env!("CARGO_MANIFEST_DIR") } else { "" };
+            let base = if word.starts_with("nets/") { ROOT } else { "" };
             command.arg(Path::new(base).join(word));
         }
         command

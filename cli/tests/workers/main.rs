@@ -1,0 +1,12 @@
+//! Nets that span real worker processes.
+#![cfg(unix)]
+
+#[path = "../../../tests/support/cases.rs"]
+mod cases;
+#[cfg(target_os = "linux")]
+mod namespaces;
+mod processes;
+mod rig;
+#[path = "../../../tests/cluster/support.rs"]
+#[allow(dead_code, reason = "the tests of simulated hosts use the rest")]
+mod support;

@@ -1,0 +1,1 @@
+../../../../tests/standin/host_shim.h

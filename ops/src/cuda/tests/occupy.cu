@@ -1,0 +1,1 @@
+../../../../devices/src/cuda/occupy.cu
