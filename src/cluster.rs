@@ -1,16 +1,15 @@
-//! Other hosts: naming them, being one, and putting ops on them.
+//! Other hosts: naming them, and being one.
 
 use std::any::Any;
 use std::fmt;
 use std::path::PathBuf;
 
-use ringmail_actors::remote::{self, PlaceRule, TlsFiles};
-use ringmail_devices::{DeviceInternals, HostName};
-use ringmail_graph::{Net, OpDef, OpKind};
+use ringmail_actors::remote::{self, TlsFiles};
+use ringmail_devices::DeviceInternals;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::{Device, DeviceInfo, Engine, EngineBuilder, Error, ErrorKind, Result, Usage};
+use crate::{Device, DeviceInfo, Engine, EngineBuilder, Error, Result, WorkerUsage};
 
 impl EngineBuilder {
     /// Says where the worker of this name listens: `tcp/ADDRESS:PORT`, or `tls/ADDRESS:PORT` with [`tls`](Self::tls).
@@ -27,7 +26,7 @@ impl EngineBuilder {
     /// let net = Engine::builder().host("tower", "simulated").build()?.load(g).wait()?;
     /// let outputs = net.run().input("x", Tensor::from(vec![-1.0f32, 2.0])).wait()?;
     /// assert_eq!(outputs.tensor("y")?.as_slice::<f32>()?, [0.0, 2.0]);
-    /// # Ok::<(), Box<dyn std::error::Error>>(())
+    /// # Ok::<(), ringmail::Error>(())
     /// ```
     pub fn host(mut self, name: impl Into<String>, endpoint: impl Into<String>) -> EngineBuilder {
         self.settings.cluster.hosts.insert(name.into(), endpoint.into());
@@ -64,6 +63,12 @@ impl EngineBuilder {
 }
 
 /// An engine that runs ops for clients on other hosts. Dropping it fails their runs, and frees what they had there.
+///
+/// ```no_run
+/// let worker = ringmail::Engine::builder().build()?.serve("left", "tcp/127.0.0.1:0")?;
+/// println!("{} listens on {}", worker.name(), worker.endpoint());
+/// # Ok::<(), ringmail::Error>(())
+/// ```
 #[must_use = "the worker stops when this is dropped"]
 pub struct Worker(remote::Worker);
 
@@ -104,7 +109,7 @@ impl Worker {
     }
 
     /// What it holds for clients now.
-    pub fn usage(&self) -> Usage {
+    pub fn usage(&self) -> WorkerUsage {
         self.0.usage()
     }
 }
@@ -112,70 +117,5 @@ impl Worker {
 impl fmt::Debug for Worker {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Worker").field("name", &self.name()).field("endpoint", &self.endpoint()).finish()
-    }
-}
-
-/// Whether `text` is `pattern`, where a `*` stands for any characters.
-fn fits(pattern: &str, text: &str) -> bool {
-    let mut pieces = pattern.split('*');
-    let (first, last) = (pieces.next().unwrap_or_default(), pieces.next_back());
-    let Some(last) = last else { return pattern == text };
-    let middle = text.strip_prefix(first).and_then(|rest| rest.strip_suffix(last));
-    middle.and_then(|middle| pieces.try_fold(middle, |rest, piece| Some(rest.split_once(piece)?.1))).is_some()
-}
-
-fn selects(rule: &PlaceRule, index: usize, def: &OpDef) -> bool {
-    let name = Some(&*def.name).filter(|name| !name.is_empty()).or(def.outputs.first().map(|output| &**output));
-    (rule.from.unwrap_or(0)..=rule.to.unwrap_or(usize::MAX)).contains(&index)
-        && rule.name.as_ref().is_none_or(|pattern| fits(pattern, name.unwrap_or_default()))
-        && rule.op_type.as_ref().is_none_or(|pattern| fits(pattern, &def.op_type))
-}
-
-/// The ops that name no host and can be sent to one.
-fn free_ops(net: &mut Net) -> impl Iterator<Item = (usize, &mut OpDef)> {
-    let is_free = |def: &OpDef| !matches!(def.kind, OpKind::Given(..)) && def.named_host() == Ok(None);
-    net.ops.iter_mut().enumerate().filter(move |(_, def)| is_free(def))
-}
-
-/// Gives each op to the first rule that selects it. One that names a device keeps that device, on the rule's host.
-pub(crate) fn apply_rules<'a>(net: &mut Net, rules: impl Iterator<Item = &'a PlaceRule>) -> Result<()> {
-    let rules = rules.filter(|rule| rule.net.as_ref().is_none_or(|pattern| fits(pattern, &net.name)));
-    let rules = rules.map(|rule| Ok((rule, rule.device.parse::<Device>()?))).collect::<Result<Vec<_>, String>>();
-    let rules = rules.map_err(|why| Error::new(ErrorKind::Settings, why))?;
-    if rules.is_empty() {
-        return Ok(());
-    }
-    let of_net = net.device;
-    for (index, def) in free_ops(net) {
-        if let Some(&(_, device)) = rules.iter().find(|(rule, _)| selects(rule, index, def)) {
-            def.device = Some(def.device.or(of_net).unwrap_or(device).on_host(device.host_name()));
-        }
-    }
-    Ok(())
-}
-
-/// Plans a net with replicas for the first of them. Gives them all, each once.
-pub(crate) fn put_on_replicas(net: &mut Net, names: &[String]) -> Result<Vec<HostName>> {
-    let mut hosts: Vec<HostName> = Vec::new();
-    for name in names {
-        let host = name.parse().map_err(|why| Error::new(ErrorKind::Settings, why))?;
-        hosts.extend(Some(host).filter(|host| !hosts.contains(host)));
-    }
-    if let Some(first) = names.first() {
-        free_ops(net).for_each(|(_, def)| def.host = Some(first.clone()));
-    }
-    Ok(hosts)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_star_stands_for_any_characters() {
-        let fitting = [("res*", "res2"), ("*", ""), ("a*b*c", "abbc"), ("*_w", "fc_w"), ("fc", "fc")];
-        assert!(fitting.into_iter().all(|(pattern, text)| fits(pattern, text)));
-        let others = [("res*", "xres"), ("fc", "fc1"), ("ab*ba", "aba"), ("a*c*b*d", "abcd"), ("", "a")];
-        assert!(!others.into_iter().any(|(pattern, text)| fits(pattern, text)));
     }
 }

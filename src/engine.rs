@@ -8,17 +8,26 @@ use std::time::Duration;
 use ringmail_actors::remote::{Codecs, Endpoint};
 use ringmail_actors::{Config, Runtime};
 use ringmail_devices::sim::{Fault, GpuProfile};
-use ringmail_ops::{Registry, SchemaInternals};
+use ringmail_ops::Registry;
 
 use crate::trace::Tracer;
 use crate::{
-    ArgKind, Device, Error, ErrorKind, Graph, Load, Op, OpResult, OpSpec, Result, SanityCheck, Schema, Settings,
-    Workspace,
+    Device, DeviceInfo, Error, ErrorKind, Graph, Load, Op, OpResult, OpSpec, OpTypeInfo, Result, SanityCheck, Schema,
+    Settings, Workspace,
 };
 
 /// A pool of CPU workers, any GPUs, and the actors that run nets on them. Clones share it.
 ///
 /// It shuts down when the last of its clones, nets and workspaces is dropped.
+///
+/// ```
+/// use ringmail::{Device, Engine};
+///
+/// let engine = Engine::builder().workers(2).simulate_gpus(1).build()?;
+/// let devices: Vec<_> = engine.devices().iter().map(|info| info.device()).collect();
+/// assert_eq!(devices, [Device::CPU, Device::gpu(0)]);
+/// # Ok::<(), ringmail::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Engine(pub(crate) Arc<Runtime>);
 
@@ -115,7 +124,8 @@ impl EngineBuilder {
 
     /// Adds an op type for net files and [`Graph::op`] to use, or replaces a built-in one.
     ///
-    /// `create` is called for each use when a net is loaded, after the schema has been checked.
+    /// `create` is called for each use when a net is loaded, after the schema has been checked. A load may call it
+    /// twice for one use, so it should have no side effects.
     ///
     /// ```
     /// use ringmail::{ArgKind, Engine, Op, OpContext, OpResult, Schema};
@@ -287,85 +297,4 @@ impl fmt::Debug for Engine {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Engine").field("workers", &self.0.config().workers).finish_non_exhaustive()
     }
-}
-
-/// One of an engine's devices.
-#[derive(Clone, Debug)]
-pub struct DeviceInfo {
-    pub(crate) device: Device,
-    pub(crate) description: String,
-    pub(crate) is_simulated: bool,
-}
-
-impl DeviceInfo {
-    pub(crate) fn of_cpu(device: Device, workers: usize) -> DeviceInfo {
-        let description = format!("{workers} worker{}", if workers == 1 { "" } else { "s" });
-        DeviceInfo { device, description, is_simulated: false }
-    }
-
-    /// Which device it is.
-    pub fn device(&self) -> Device {
-        self.device
-    }
-
-    /// One line about it, for people.
-    pub fn description(&self) -> &str {
-        &self.description
-    }
-
-    /// Whether it is a simulated GPU, or on a simulated host.
-    pub fn is_simulated(&self) -> bool {
-        self.is_simulated
-    }
-}
-
-/// One of an engine's op types.
-#[derive(Clone, Debug)]
-pub struct OpTypeInfo {
-    name: String,
-    schema: Schema,
-}
-
-impl OpTypeInfo {
-    /// The name that nets use.
-    pub fn name(&self) -> &str {
-        &self.name
-    }
-
-    /// One line about what it does.
-    pub fn summary(&self) -> &str {
-        self.schema.summary_line()
-    }
-
-    /// How many inputs it takes, in words: "2 to 3".
-    pub fn inputs(&self) -> String {
-        self.schema.counts().0
-    }
-
-    /// How many outputs it gives, in words.
-    pub fn outputs(&self) -> String {
-        self.schema.counts().1
-    }
-
-    /// The arguments that it reads.
-    pub fn args(&self) -> impl Iterator<Item = ArgInfo<'_>> {
-        self.schema.declared_args().map(|(name, kind, is_required)| ArgInfo { name, kind, is_required })
-    }
-
-    /// Whether it can run on a GPU.
-    pub fn on_gpu(&self) -> bool {
-        self.schema.runs_on_gpu()
-    }
-}
-
-/// One argument of an op type.
-#[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
-pub struct ArgInfo<'a> {
-    /// Its name.
-    pub name: &'a str,
-    /// What it takes.
-    pub kind: ArgKind,
-    /// Whether it must be given.
-    pub is_required: bool,
 }

@@ -2,12 +2,21 @@
 
 use std::fmt;
 
-use ringmail_devices::{Corruption, Device, ErrorKind, Failure, TensorError};
+use ringmail_devices::{Corruption, Device, ErrorKind, Failure, ParseError, TensorError};
 
 /// The result of a call into ringmail.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
 /// Something went wrong. The message names the file, op, blob or device; match on [`kind`](Self::kind) in code.
+///
+/// ```
+/// use ringmail::{Engine, ErrorKind, Graph};
+///
+/// let misspelt = Graph::from_bytes(r#"op { type: "Rellu" input: "x" output: "y" }"#)?;
+/// let error = Engine::builder().build()?.load(misspelt).wait().unwrap_err();
+/// assert_eq!((error.kind(), error.op()), (ErrorKind::BadNet, Some(0)));
+/// # Ok::<(), ringmail::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Error(Box<Failure>);
 
@@ -63,6 +72,12 @@ impl std::error::Error for Error {
 
 impl From<TensorError> for Error {
     fn from(error: TensorError) -> Error {
+        Error::new(ErrorKind::BadInput, error)
+    }
+}
+
+impl From<ParseError> for Error {
+    fn from(error: ParseError) -> Error {
         Error::new(ErrorKind::BadInput, error)
     }
 }

@@ -18,8 +18,30 @@
 //! # Ok::<(), ringmail::Error>(())
 //! ```
 //!
-//! Whatever takes time can be `.await`ed on any executor, or `.wait()`ed for on a plain thread. To add an op type,
-//! implement [`Op`]. To test a program on simulated GPUs, use [`testing`].
+//! Whatever takes time can be `.await`ed on any executor, or `.wait()`ed for on a plain thread.
+//!
+//! | To | Start from |
+//! |---|---|
+//! | Run a model or closures | [`Engine`], [`Graph`], [`Load`], [`Net`], [`Run`], [`Outputs`] |
+//! | Hold data | [`Tensor`], [`Value`], [`npy`] |
+//! | Swap, save or restore weights | [`Workspace`] |
+//! | Add an op type | [`Op`], [`Schema`], [`EngineBuilder::register`] |
+//! | Use GPUs and other hosts | [`Device`], [`Load::place`], [`EngineBuilder::host`], [`Worker`] |
+//! | See what happens | [`Plan`], [`trace`], [`Observer`], [`Stats`] |
+//! | Test on simulated GPUs and hosts | [`testing`] |
+//!
+//! # Features
+//!
+//! There is one, and it is off by default. `cluster` adds workers on other hosts, over Zenoh. The API is the same without
+//! it, but hosts can only be simulated. CUDA needs no feature, as its libraries are loaded when a net first asks for a GPU.
+//!
+//! # Stability
+//!
+//! What these pages show keeps working. Enums and structs may gain variants and fields, and traits may gain methods that
+//! have a default. Hidden items and the crates named `ringmail-*` are internal, and may change in any release; so may the
+//! wording of messages. The only other crates in the API are `half` 2, `serde` 1 and `uuid` 1.
+
+#![warn(missing_debug_implementations)]
 
 mod batch;
 mod checkpoint;
@@ -29,7 +51,11 @@ mod engine;
 mod error;
 mod file;
 mod graph;
+mod host_rules;
+mod info;
 mod load;
+#[cfg(doctest)]
+mod manual;
 mod net;
 pub mod npy;
 mod outputs;
@@ -45,34 +71,43 @@ mod workspace;
 pub use batch::Batching;
 pub use cluster::Worker;
 pub use cost_profile::CostProfile;
-pub use engine::{ArgInfo, DeviceInfo, Engine, EngineBuilder, OpTypeInfo};
+pub use engine::{Engine, EngineBuilder};
 pub use error::{Error, Result};
 pub use graph::{Blob, BlobName, ClosureInputs, Graph, Included, OpBuilder};
+#[doc(no_inline)]
+pub use half::{bf16, f16};
+pub use info::{ArgInfo, DeviceInfo, OpTypeInfo};
 pub use load::Load;
 pub use net::{Net, Run};
 pub use outputs::Outputs;
 pub use pending::Pending;
-pub use plan::{Chain, Plan, PlannedOp, Transfer};
-pub use ringmail_actors::remote::Usage;
+pub use plan::{Plan, PlannedChain, PlannedCopy, PlannedOp};
+pub use ringmail_actors::remote::WorkerUsage;
 pub use ringmail_actors::{CancelToken, Observer, OpStart, OpStop, Priority, RunInfo, SanityCheck, Stats};
 pub use ringmail_devices::cuda::{DevicePtr, KernelArg, KernelCall};
-pub use ringmail_devices::{Corruption, DType, Device, Element, ErrorKind, Tensor, TensorError, Value, bf16, f16};
+pub use ringmail_devices::{Corruption, DType, Device, Element, ErrorKind, ParseError, Tensor, TensorError, Value};
 pub use ringmail_graph::NetType;
 use ringmail_ops::nearest_hint;
 pub use ringmail_ops::{
     Arg, ArgKind, Args, GpuContext, Inputs, Op, OpContext, OpError, OpResult, OpSpec, Schema, ShapeContext,
 };
 pub use settings::Settings;
+#[doc(no_inline)]
 pub use uuid::Uuid;
 pub use workspace::{Swap, Workspace};
 
+use testing::{Network, Sim};
+ringmail_devices::opaque_debug!(
+    EngineBuilder,
+    Included<'g>,
+    Load,
+    Network,
+    OpBuilder<'g>,
+    Pending<T>,
+    Run<'a>,
+    Sim,
+    Swap
+);
+
 /// What `.await` turns a [`Load`], a [`Run`] or a [`Swap`] into.
 type BoxFuture<T> = std::pin::Pin<Box<dyn Future<Output = Result<T>> + Send>>;
-
-/// Runs the examples in the manual.
-#[cfg(doctest)]
-#[doc = include_str!("../README.md")]
-#[doc = include_str!("../docs/cluster.md")]
-#[doc = include_str!("../docs/embedding.md")]
-#[doc = include_str!("../docs/testing.md")]
-struct Manual;

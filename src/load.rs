@@ -13,12 +13,22 @@ use crate::batch::Batcher;
 use crate::placement::Placing;
 use crate::{
     Batching, BoxFuture, CostProfile, Device, Engine, Error, ErrorKind, Graph, Net, NetType, Observer, OpStart, Plan,
-    Result, Tensor, Workspace, cluster,
+    Result, Tensor, Workspace, host_rules,
 };
 
 /// The options for loading a graph. `.await` it or [`wait`](Self::wait) to get the [`Net`].
 ///
 /// Loading checks the net, runs its init nets, plans it and packs its weights.
+///
+/// ```
+/// use ringmail::{Engine, Graph};
+///
+/// let init = Graph::from_bytes(r#"op { type: "ConstantFill" output: "w" arg { name: "value" f: 2 } }"#)?;
+/// let predict = Graph::from_bytes(r#"op { type: "Mul" input: ["x", "w"] output: "y" }"#)?;
+/// let net = Engine::builder().build()?.load(predict).init(init).outputs(["y"]).wait()?;
+/// assert!(net.input_names().eq(["x"]));
+/// # Ok::<(), ringmail::Error>(())
+/// ```
 #[must_use = "nothing is loaded until this is awaited or waited for"]
 pub struct Load {
     engine: Engine,
@@ -55,7 +65,16 @@ fn take_setup(graph: &mut Graph) -> Vec<Graph> {
 }
 
 fn names_set_by(setup: &[Graph]) -> impl Iterator<Item = Arc<str>> {
-    let written = setup.iter().flat_map(|graph| &graph.net.ops).flat_map(|def| &def.outputs).map(Name::as_str);
+    let mut defs: Vec<_> = setup.iter().flat_map(|graph| &graph.net.ops).collect();
+    // An `If` need not list what its branches write.
+    let all = std::iter::from_fn(move || {
+        let def = defs.pop()?;
+        if let OpKind::If(branches) = &def.kind {
+            defs.extend(branches.iter().flat_map(|branch| &branch.ops));
+        }
+        Some(def)
+    });
+    let written = all.flat_map(|def| &def.outputs).map(Name::as_str);
     written.chain(setup.iter().flat_map(|graph| &graph.state).map(|(name, _)| name.as_str())).map(Arc::from)
 }
 
@@ -230,8 +249,8 @@ impl Load {
     }
 
     fn give_ops_hosts(&mut self) -> Result<()> {
-        self.options.replicas = cluster::put_on_replicas(&mut self.graph.net, &self.replicas)?;
-        cluster::apply_rules(&mut self.graph.net, self.rules.iter().chain(&self.engine.0.config().cluster.place))
+        self.options.replicas = host_rules::put_on_replicas(&mut self.graph.net, &self.replicas)?;
+        host_rules::apply_rules(&mut self.graph.net, self.rules.iter().chain(&self.engine.0.config().cluster.place))
     }
 
     /// Drops the waits that exist only because a name is reused. More ops can then overlap, at some cost in memory.
@@ -293,16 +312,15 @@ impl Load {
             return Err(Error::new(ErrorKind::BadInput, "the workspace belongs to another engine"));
         }
         let (setup, in_use) = (take_setup(&mut graph), workspace.inner.names());
-        if !in_use.is_empty() && names_set_by(&setup).next().is_some() {
-            // A net that is refused must not have replaced the weights of others first.
+        let has_init_net = setup.iter().any(|init| !init.net.ops.is_empty());
+        if has_init_net || (!in_use.is_empty() && names_set_by(&setup).next().is_some()) {
+            // A net that is refused must not first have run a long init net, or replaced the weights of others.
             let trial =
                 Request { workspace: in_use.into_iter().chain(names_set_by(&setup)).collect(), ..request.clone() };
-            let (planner, graph) = (engine.clone(), graph.clone());
-            engine
-                .0
-                .compute(move || make_plan(&planner, graph, trial).map(drop))
-                .await
-                .map_err(Error::from_failure)??;
+            let (planner, source, graph) = (engine.clone(), graph.source.clone(), graph.clone());
+            let plan =
+                engine.0.compute(move || make_plan(&planner, graph, trial)).await.map_err(Error::from_failure)??;
+            engine.0.check_gpus(&plan.gpus).await.map_err(in_source(source.as_ref()))?;
         }
         for setup in setup {
             set_up(&workspace, setup, request.mirror_state).await?;

@@ -32,6 +32,21 @@ struct Inner {
 /// A net that is ready to run. Clones share it, and runs from any thread or task overlap on one copy of the weights.
 ///
 /// Dropping the last clone unloads it, and frees its memory once its runs have drained.
+///
+/// ```
+/// use ringmail::{Engine, Graph};
+///
+/// let mut g = Graph::new();
+/// let n = g.input::<u64>("n");
+/// g.map("square", n, |n| n * n);
+/// let net = Engine::builder().build()?.load(g).wait()?;
+///
+/// let shared = net.clone();
+/// let outputs = std::thread::spawn(move || shared.run().input("n", 3u64).wait()).join().unwrap()?;
+/// assert_eq!(*outputs.get::<u64>("square")?, 9);
+/// assert_eq!(net.stats().succeeded(), 1);
+/// # Ok::<(), ringmail::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Net(Arc<Inner>);
 
@@ -135,6 +150,21 @@ impl fmt::Debug for Net {
 ///
 /// The future is `Send + 'static`, and starts the run when it is first polled. Dropping it cancels the run: no further
 /// op starts, and the run's memory is freed once those under way have ended.
+///
+/// ```
+/// use ringmail::{CancelToken, Engine, ErrorKind, Graph};
+/// use std::time::Duration;
+///
+/// let slow = Graph::from_bytes(r#"op { type: "Sleep" arg { name: "ms" i: 3500000 } }"#)?;
+/// let net = Engine::builder().build()?.load(slow).wait()?;
+/// let late = net.run().deadline(Duration::from_millis(1)).wait();
+/// assert_eq!(late.unwrap_err().kind(), ErrorKind::Deadline);
+///
+/// let token = CancelToken::new();
+/// token.cancel();
+/// assert_eq!(net.run().cancel_with(&token).wait().unwrap_err().kind(), ErrorKind::Cancelled);
+/// # Ok::<(), ringmail::Error>(())
+/// ```
 #[must_use = "nothing runs until this is awaited or waited for"]
 pub struct Run<'a> {
     net: &'a Net,

@@ -9,6 +9,18 @@ use ringmail_devices::ValueInternals;
 use crate::{Error, ErrorKind, Result, Tensor, Value, nearest_hint};
 
 /// The results of one run. They are on the host, unless [`Load::keep_on_device`](crate::Load::keep_on_device) names them.
+///
+/// ```
+/// use ringmail::{Engine, Graph, Tensor};
+///
+/// let mut g = Graph::new();
+/// g.map("numbers", (), |()| Tensor::from(vec![1i64, 2]));
+/// g.map("label", (), |()| "cat".to_string());
+/// let mut outputs = Engine::builder().build()?.load(g).wait()?.run().wait()?;
+/// assert_eq!(outputs.tensor("numbers")?.as_slice::<i64>()?, [1, 2]);
+/// assert_eq!(outputs.take::<String>("label")?, "cat");
+/// # Ok::<(), ringmail::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Outputs {
     names: Arc<[Arc<str>]>,

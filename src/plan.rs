@@ -50,13 +50,13 @@ impl Plan {
     }
 
     /// The runs of ops that are dispatched as a unit. An op that is folded or dropped is in none.
-    pub fn chains(&self) -> impl ExactSizeIterator<Item = Chain<'_>> {
-        self.0.chains.iter().map(Chain)
+    pub fn chains(&self) -> impl ExactSizeIterator<Item = PlannedChain<'_>> {
+        self.0.chains.iter().map(PlannedChain)
     }
 
     /// The copies between devices, not counting those inside branches.
-    pub fn copies(&self) -> impl ExactSizeIterator<Item = Transfer<'_>> {
-        self.0.transfers.iter().map(Transfer)
+    pub fn copies(&self) -> impl ExactSizeIterator<Item = PlannedCopy<'_>> {
+        self.0.transfers.iter().map(PlannedCopy)
     }
 
     /// How long one run should take once the weights are on their devices, if the ops were placed automatically.
@@ -124,11 +124,17 @@ impl<'a> PlannedOp<'a> {
     }
 }
 
+impl fmt::Debug for PlannedOp<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {:?} on {}", self.op_type(), self.name(), self.device())
+    }
+}
+
 /// Ops of a [`Plan`] that are dispatched as a unit.
 #[derive(Clone, Copy, Debug)]
-pub struct Chain<'a>(&'a plan::Chain);
+pub struct PlannedChain<'a>(&'a plan::Chain);
 
-impl<'a> Chain<'a> {
+impl<'a> PlannedChain<'a> {
     /// Where its last op runs. Ops on the CPU may lead a chain that goes on on a GPU.
     pub fn device(&self) -> Device {
         self.0.device
@@ -142,9 +148,9 @@ impl<'a> Chain<'a> {
 
 /// A copy of one blob version to one device.
 #[derive(Clone, Copy, Debug)]
-pub struct Transfer<'a>(&'a plan::Transfer);
+pub struct PlannedCopy<'a>(&'a plan::Transfer);
 
-impl<'a> Transfer<'a> {
+impl<'a> PlannedCopy<'a> {
     /// The blob's name.
     pub fn blob(&self) -> &'a str {
         &self.0.blob

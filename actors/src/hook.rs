@@ -1,5 +1,6 @@
 //! Observers: users' hooks at the start and stop of runs and ops.
 
+use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,6 +12,22 @@ use uuid::Uuid;
 ///
 /// Calls come from the threads that do the work, several at once, so they should be quick. A panic in one fails the
 /// run, if that is not yet decided. Fused ops start together and stop together.
+///
+/// ```
+/// # use ringmail_actors as ringmail;
+/// use ringmail::{Observer, RunInfo};
+///
+/// /// For `Load::observe`.
+/// struct LogFailures;
+///
+/// impl Observer for LogFailures {
+///     fn run_stopped(&self, run: &RunInfo, error: Option<&str>) {
+///         if let Some(error) = error {
+///             eprintln!("run {} of {}: {error}", run.number(), run.net_name());
+///         }
+///     }
+/// }
+/// ```
 #[allow(unused_variables)]
 pub trait Observer: Send + Sync + 'static {
     /// A run has been admitted, and none of its ops has started.
@@ -47,6 +64,7 @@ impl<T: Observer + ?Sized> Observer for Arc<T> {
 }
 
 /// An observer of the start of ops alone.
+#[doc(hidden)]
 pub struct OnOpStart<F>(pub F);
 
 impl<F: Fn(&mut OpStart<'_>) + Send + Sync + 'static> Observer for OnOpStart<F> {
@@ -80,6 +98,12 @@ impl RunInfo {
     }
 }
 
+impl fmt::Debug for RunInfo {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "run {} of {:?} ({})", self.number, self.net.name, self.id)
+    }
+}
+
 pub(crate) enum Queued {
     Delay(Duration),
     Call(Box<dyn FnOnce() + Send>),
@@ -105,6 +129,8 @@ pub struct OpStop<'a> {
     pub(crate) has_failed: bool,
     pub(crate) queued: &'a mut Vec<Queued>,
 }
+
+ringmail_devices::opaque_debug!(OpStart<'a>, OpStop<'a>);
 
 macro_rules! op_methods {
     ($when:literal) => {

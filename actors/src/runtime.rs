@@ -238,7 +238,7 @@ impl Runtime {
     }
 
     /// Refuses a plan that needs a GPU which the engine lacks.
-    pub(crate) async fn check_gpus(&self, needed: &[(Device, String)]) -> Result<(), Failure> {
+    pub async fn check_gpus(&self, needed: &[(Device, String)]) -> Result<(), Failure> {
         if needed.is_empty() {
             return Ok(());
         }

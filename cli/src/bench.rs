@@ -15,7 +15,7 @@ use tokio::runtime::{self, Runtime};
 use crate::failure::{Outcome, failed, refused};
 use crate::flags::BenchFlags;
 use crate::load::Loaded;
-use crate::terminal::{Progress, write_json, write_table};
+use crate::terminal::{Progress, micros, write_json, write_table};
 use crate::trace::TraceOnExit;
 
 pub fn bench(flags: &BenchFlags, out: &mut impl Write) -> Outcome {
@@ -39,15 +39,16 @@ pub fn bench(flags: &BenchFlags, out: &mut impl Write) -> Outcome {
     loaded.save_costs(&flags.common)?;
 
     let runs = times_ns.len();
-    let [median_ns, p99_ns] = [0.5, 0.99].map(|part| times_ns.median_equivalent(times_ns.value_at_quantile(part)));
+    let quantile = |part| Duration::from_nanos(times_ns.median_equivalent(times_ns.value_at_quantile(part)));
+    let (median, p99) = (quantile(0.5), quantile(0.99));
     // On a virtual clock, runs may take no time at all.
     let runs_per_s = (!elapsed.is_zero()).then(|| runs as f64 / elapsed.as_secs_f64());
     let peak_rss_mb = peak_rss_mb();
     if flags.common.json {
         let report = json!({
             "runs": runs,
-            "median_us": median_ns as f64 / 1e3,
-            "p99_us": p99_ns as f64 / 1e3,
+            "median_us": micros(median),
+            "p99_us": micros(p99),
             "runs_per_s": runs_per_s,
             "load_ms": load_time.as_micros() as f64 / 1e3,
             "peak_rss_mb": peak_rss_mb,
@@ -57,8 +58,8 @@ pub fn bench(flags: &BenchFlags, out: &mut impl Write) -> Outcome {
     let clock = if loaded.engine.is_virtual() { " (virtual time)" } else { "" };
     let rows = [
         ("runs", Some(runs.to_string())),
-        ("median", Some(format!("{:.3?}{clock}", Duration::from_nanos(median_ns)))),
-        ("99th percentile", Some(format!("{:.3?}{clock}", Duration::from_nanos(p99_ns)))),
+        ("median", Some(format!("{median:.3?}{clock}"))),
+        ("99th percentile", Some(format!("{p99:.3?}{clock}"))),
         ("runs per second", runs_per_s.map(|rate| format!("{rate:.1}{clock}"))),
         ("load time", Some(format!("{load_time:.1?}"))),
         ("peak memory", peak_rss_mb.map(|size| format!("{size:.1} MiB"))),

@@ -228,7 +228,11 @@ fn host(text: &str) -> Result<(String, String), &'static str> {
 }
 
 fn place(text: &str) -> Result<Place, String> {
-    if text == "auto" { Ok(Place::Auto) } else { text.parse().map(Place::On).map_err(|why| why + ", or else `auto`") }
+    if text == "auto" {
+        Ok(Place::Auto)
+    } else {
+        text.parse().map(Place::On).map_err(|why| format!("{why}, or else `auto`"))
+    }
 }
 
 fn seconds(text: &str) -> Result<Duration, &'static str> {

@@ -37,9 +37,9 @@ impl OpType<'_> {
         OpType {
             name: info.name(),
             summary: info.summary(),
-            inputs: info.inputs(),
-            outputs: info.outputs(),
-            gpu: info.on_gpu(),
+            inputs: info.inputs_in_words(),
+            outputs: info.outputs_in_words(),
+            gpu: info.runs_on_gpu(),
             args: args.collect(),
         }
     }

@@ -41,7 +41,7 @@ pub fn load_with<T>(
 ) -> Outcome<(Engine, Inputs, T)> {
     let _progress = Progress::start(format!("loading {}", flags.net.display()), None);
     let graph = Graph::open(&flags.net).map_err(refused)?;
-    let mut builder = engine_builder(&flags.engine, graph.num_workers())?;
+    let mut builder = engine_builder(&flags.engine, graph.max_parallel_ops())?;
     if sanity_check {
         builder = builder.sanity_check(SanityCheck::Always);
     }

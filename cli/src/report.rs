@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::io::{self, Write};
 use std::time::Duration;
 
-use ringmail::trace::{Gap, Group, PathStep, Report, Trace, TracedRun};
+use ringmail::trace::{Gap, OpGroup, PathStep, Report, Trace, TracedRun};
 
 use crate::failure::{Outcome, failed, refused};
 use crate::flags::ReportFlags;
@@ -56,7 +56,7 @@ fn write_text(out: &mut impl Write, report: &Report, shown: usize) -> io::Result
     write_summary(out, report)?;
     write_path(out, &report.path, shown)?;
 
-    let group = |group: &Group| [group.name.clone(), group.count.to_string(), time(group.total), time(group.on_path)];
+    let group = |group: &OpGroup| [group.name.clone(), group.count.to_string(), time(group.total), time(group.on_path)];
     for (key, groups) in [("op type", &report.op_types), ("shard", &report.shards)] {
         let title = format!("Time per {key}");
         write_section(out, &title, [key, "ops", "time", "on the path"], groups.iter().map(group), shown)?;

@@ -12,7 +12,7 @@ use crate::failure::{Outcome, failed, refused};
 use crate::flags::RunFlags;
 use crate::load::Loaded;
 use crate::summary::summary;
-use crate::terminal::{Progress, write_json, write_table};
+use crate::terminal::{Progress, micros, write_json, write_table};
 use crate::trace::TraceOnExit;
 
 pub fn run(flags: &RunFlags, out: &mut impl Write) -> Outcome {
@@ -30,7 +30,7 @@ pub fn run(flags: &RunFlags, out: &mut impl Write) -> Outcome {
         let describe = |tensor: &Tensor| json!({ "dtype": tensor.dtype().name(), "shape": tensor.shape() });
         let outputs: serde_json::Map<_, _> =
             outputs.into_iter().map(|(name, tensor)| (name, describe(&tensor))).collect();
-        write_json(out, &json!({ "elapsed_us": elapsed.as_nanos() as f64 / 1e3, "outputs": outputs }))?;
+        write_json(out, &json!({ "elapsed_us": micros(elapsed), "outputs": outputs }))?;
     } else {
         let row = |(name, tensor): (String, Tensor)| {
             [name, format!("{}{:?}", tensor.dtype(), tensor.shape()), summary(&tensor)]

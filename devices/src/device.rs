@@ -6,6 +6,9 @@ use std::num::NonZeroU16;
 use std::str::FromStr;
 
 use parking_lot::RwLock;
+use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
+
+use crate::ParseError;
 
 const LONGEST_NAME: usize = 64;
 
@@ -80,11 +83,13 @@ impl fmt::Debug for HostName {
 }
 
 /// Where an op runs or a tensor lives. It is written `cpu` or `gpu:N`, and on another host `NAME/cpu` or `NAME/gpu:N`.
+/// It serializes as that text.
 ///
 /// ```
-/// let device: ringmail_devices::Device = "tower/gpu:1".parse()?;
+/// # use ringmail_devices as ringmail;
+/// let device: ringmail::Device = "tower/gpu:1".parse()?;
 /// assert_eq!((device.host(), device.gpu_index()), (Some("tower"), Some(1)));
-/// # Ok::<(), String>(())
+/// # Ok::<(), ringmail::ParseError>(())
 /// ```
 #[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord, Default)]
 pub struct Device {
@@ -104,6 +109,7 @@ impl Device {
     }
 
     /// Whether this is the CPU of this host. Another host's is not.
+    #[doc(hidden)]
     pub const fn is_cpu(self) -> bool {
         !self.is_gpu && self.host.is_none()
     }
@@ -120,6 +126,7 @@ impl Device {
 }
 
 /// What the engine's own crates need of a device. It is a trait so that it stays out of the public API.
+#[doc(hidden)]
 pub trait DeviceInternals {
     /// Its host, unless that is this one.
     fn host_name(self) -> Option<HostName>;
@@ -163,15 +170,27 @@ impl fmt::Debug for Device {
 }
 
 impl FromStr for Device {
-    type Err = String;
+    type Err = ParseError;
 
-    fn from_str(text: &str) -> Result<Device, String> {
+    fn from_str(text: &str) -> Result<Device, ParseError> {
         let (host, local) = text.split_once('/').map_or((None, text), |(host, local)| (Some(host), local));
         let gpu = || local.strip_prefix("gpu:").and_then(|index| index.parse().ok()).map(Device::gpu);
         let device = (local == "cpu").then_some(Device::CPU).or_else(gpu).ok_or_else(|| {
             format!("`{text}` is not a device; expected `cpu` or `gpu:N`, after `NAME/` for another host")
-        })?;
-        Ok(device.on_host(host.map(str::parse).transpose()?))
+        });
+        device.and_then(|device| Ok(device.on_host(host.map(str::parse).transpose()?))).map_err(ParseError::new)
+    }
+}
+
+impl Serialize for Device {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_str(self)
+    }
+}
+
+impl<'de> Deserialize<'de> for Device {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Device, D::Error> {
+        String::deserialize(deserializer)?.parse().map_err(de::Error::custom)
     }
 }
 

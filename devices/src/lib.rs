@@ -14,6 +14,7 @@ mod fence;
 #[cfg(target_os = "linux")]
 mod huge_pages;
 mod memory;
+mod parse_error;
 pub mod pool;
 pub mod sim;
 mod sync;
@@ -30,5 +31,18 @@ pub use failure::{Corruption, ErrorKind, Failure};
 pub use fence::Fence;
 pub use half::{bf16, f16};
 pub use memory::BufferPool;
+pub use parse_error::ParseError;
 pub use tensor::{Layout, Shape, Tensor, TensorError, TensorInternals, element_count};
 pub use value::{Value, ValueInternals};
+
+/// Implements `Debug` as the type's name alone, for public types that have nothing stable to show.
+#[macro_export]
+macro_rules! opaque_debug {
+    ($($name:ident $(<$parameter:tt>)?),*) => {$(
+        impl$(<$parameter>)? std::fmt::Debug for $name$(<$parameter>)? {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.debug_struct(stringify!($name)).finish_non_exhaustive()
+            }
+        }
+    )*};
+}

@@ -64,6 +64,18 @@ pub(crate) fn byte_count(dtype: DType, shape: &[usize]) -> Result<usize, TensorE
 /// An n-dimensional array in row-major order.
 ///
 /// A tensor is a value. Cloning and reshaping share memory, and writing to shared memory copies it first.
+///
+/// ```
+/// # use ringmail_devices as ringmail;
+/// use ringmail::Tensor;
+///
+/// let original = Tensor::new([2, 2], vec![1.0f32, 2.0, 3.0, 4.0])?;
+/// let mut flat = original.reshape([4])?;
+/// flat.as_mut_slice::<f32>()?[0] = 9.0;
+/// assert_eq!(original.as_slice::<f32>()?, [1.0, 2.0, 3.0, 4.0]);
+/// assert_eq!(flat.into_vec::<f32>()?, [9.0, 2.0, 3.0, 4.0]);
+/// # Ok::<(), ringmail::TensorError>(())
+/// ```
 #[derive(Clone)]
 pub struct Tensor {
     shape: Shape,
@@ -268,6 +280,7 @@ impl Tensor {
 }
 
 /// What the engine's own crates need of a tensor. It is a trait so that it stays out of the public API.
+#[doc(hidden)]
 pub trait TensorInternals: Sized {
     /// A tensor in device memory. `allocate` gets the size in bytes, and is not called for an empty tensor.
     fn on_device(

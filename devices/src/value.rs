@@ -25,6 +25,13 @@ enum Content {
 }
 
 /// What a blob holds: a [`Tensor`] or any other Rust value. Clones share it.
+///
+/// ```
+/// # use ringmail_devices as ringmail;
+/// let value = ringmail::Value::new(vec!["any", "type"]);
+/// assert_eq!(value.get::<Vec<&str>>().map(Vec::len), Some(2));
+/// assert!(value.as_tensor().is_none());
+/// ```
 #[derive(Clone)]
 pub struct Value(Content);
 
@@ -94,6 +101,7 @@ impl Value {
 }
 
 /// What the engine's own crates need of a value. It is a trait so that it stays out of the public API.
+#[doc(hidden)]
 pub trait ValueInternals {
     /// The content of a blob that nothing has written.
     const UNSET: Self;

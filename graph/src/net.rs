@@ -5,7 +5,7 @@ use std::fmt;
 use std::str::FromStr;
 use std::sync::Arc;
 
-use ringmail_devices::{Device, DeviceInternals, HostName};
+use ringmail_devices::{Device, DeviceInternals, HostName, ParseError};
 use ringmail_ops::{Args, Op, Schema};
 
 use crate::{Loop, TensorType};
@@ -27,19 +27,19 @@ pub enum NetType {
 }
 
 impl FromStr for NetType {
-    type Err = String;
+    type Err = ParseError;
 
     /// Accepts Caffe2's names.
-    fn from_str(name: &str) -> Result<NetType, String> {
+    fn from_str(name: &str) -> Result<NetType, ParseError> {
         match name {
             "simple" | "simple_refcount" => Ok(NetType::Simple),
             "async_simple" => Ok(NetType::AsyncSimple),
             "" | "dag" | "prof_dag" | "async_dag" | "async_scheduling" | "async_polling" | "parallel" => {
                 Ok(NetType::Parallel)
             }
-            _ => Err(format!(
+            _ => Err(ParseError::new(format!(
                 "unknown net type `{name}`; expected simple, async_simple, dag, async_dag, async_scheduling or parallel"
-            )),
+            ))),
         }
     }
 }

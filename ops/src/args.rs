@@ -123,11 +123,13 @@ fn set_in(list: &mut Vec<(String, Arg)>, name: String, value: Arg) -> Option<Arg
 
 impl Args {
     /// No arguments.
+    #[doc(hidden)]
     pub fn new() -> Args {
         Args::default()
     }
 
     /// Sets an argument, and returns the value it replaces.
+    #[doc(hidden)]
     pub fn set(&mut self, name: impl Into<String>, value: impl Into<Arg>) -> Option<Arg> {
         let take = |entry: &mut (String, Arg)| std::mem::replace(entry, (String::new(), Arg::Int(0)));
         let mut list = Arc::make_mut(&mut self.0).iter_mut().map(take).collect();
@@ -201,6 +203,7 @@ impl Args {
     }
 }
 
+#[doc(hidden)]
 impl<N: Into<String>, A: Into<Arg>> FromIterator<(N, A)> for Args {
     fn from_iter<I: IntoIterator<Item = (N, A)>>(pairs: I) -> Args {
         let pairs = pairs.into_iter();

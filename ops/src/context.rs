@@ -214,6 +214,7 @@ impl OpContext<'_> {
 }
 
 /// What the engine's own crates need of a context. It is a trait so that it stays out of the public API.
+#[doc(hidden)]
 pub trait ContextInternals {
     /// Whoever runs the op, for [`call`](crate::exec::call)ing another one from it.
     fn host(&self) -> &dyn Host;

@@ -37,6 +37,7 @@ impl OpError {
 }
 
 /// What the engine's own crates need of an op's error. It is a trait so that it stays out of the public API.
+#[doc(hidden)]
 pub trait OpErrorInternals {
     /// Blames the op at this position among those that a fused op stands for. An input index is then that op's.
     fn in_member(self, position: usize) -> Self;

@@ -105,6 +105,7 @@ impl<'a> GpuContext<'a> {
 ///
 /// Each method is as safe as its namesake in [`Queue`].
 #[allow(clippy::missing_safety_doc)]
+#[doc(hidden)]
 pub trait GpuContextInternals {
     /// Queues a copy of host bytes, which need not outlive the call.
     unsafe fn upload(&mut self, target: DevicePtr, bytes: &[u8]) -> OpResult;

@@ -3,6 +3,8 @@
 //! It is an internal part of `ringmail`; only what that crate re-exports is stable.
 
 mod args;
+// Hidden, or users would see these listed as implementors of `Op`.
+#[doc(hidden)]
 pub mod builtin;
 mod context;
 mod cuda;
@@ -27,3 +29,5 @@ pub use op::{Op, OpSpec};
 pub use registry::{Registry, nearest_hint};
 pub use schema::{Schema, SchemaInternals};
 pub use shape_context::{PlannedOutput, ShapeContext, ShapeContextInternals};
+
+ringmail_devices::opaque_debug!(GpuContext<'a>, Inputs<'a>, OpContext<'a>, ShapeContext<'a>);

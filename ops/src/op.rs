@@ -6,6 +6,24 @@ use std::time::Duration;
 use crate::{Args, GpuContext, OpContext, OpError, OpResult, ShapeContext};
 
 /// One step of a net. A single instance serves all runs, which may overlap.
+///
+/// Add a type with `EngineBuilder::register`, or a single op with `Graph::custom_op`.
+///
+/// ```
+/// # use ringmail_ops as ringmail;
+/// use ringmail::{Op, OpContext, OpResult};
+///
+/// struct Double;
+///
+/// impl Op for Double {
+///     fn run(&self, cx: &mut OpContext<'_>) -> OpResult {
+///         let mut y = cx.input(0)?.clone();
+///         y.as_mut_slice::<f32>()?.iter_mut().for_each(|y| *y *= 2.0);
+///         cx.set_output(0, y);
+///         Ok(())
+///     }
+/// }
+/// ```
 pub trait Op: Any + Send + Sync {
     /// Reads the inputs and sets every output. On a simulated GPU this is the op's host twin.
     fn run(&self, cx: &mut OpContext<'_>) -> OpResult;

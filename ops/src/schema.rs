@@ -56,6 +56,14 @@ struct DeclaredArg {
 /// What an op type accepts: how many inputs and outputs, which may share a name, and which arguments.
 ///
 /// Arguments that it does not declare are ignored.
+///
+/// ```
+/// # use ringmail_ops as ringmail;
+/// use ringmail::{ArgKind, Schema};
+///
+/// // One or two inputs and one output, which may replace the first input.
+/// let schema = Schema::new(1..=2, 1..=1).in_place(0, 0).required_arg("rate", ArgKind::Float);
+/// ```
 #[derive(Clone, Debug)]
 pub struct Schema {
     summary: Cow<'static, str>,
@@ -198,6 +206,7 @@ impl Schema {
 }
 
 /// What the engine's own crates need of a schema. It is a trait so that it stays out of the public API.
+#[doc(hidden)]
 pub trait SchemaInternals {
     /// Checks one use of the op type.
     fn check(&self, inputs: &[impl AsRef<str>], outputs: &[impl AsRef<str>], args: &Args) -> OpResult;

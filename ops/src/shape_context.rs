@@ -71,6 +71,7 @@ impl ShapeContext<'_> {
 }
 
 /// What built-in ops need of a shape context. It is a trait so that it stays out of the public API.
+#[doc(hidden)]
 pub trait ShapeContextInternals {
     /// Makes an output a view of an input. An op with only views and host outputs launches no kernel.
     fn set_view(&mut self, index: usize, input: usize, shape: impl AsRef<[usize]>);

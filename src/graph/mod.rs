@@ -140,8 +140,8 @@ impl Graph {
         self
     }
 
-    /// The net's own cap on how many CPU ops of one run go at once.
-    pub fn num_workers(&self) -> Option<usize> {
+    /// The net's own cap on how many CPU ops of one run go at once: a Caffe2 net's `num_workers`.
+    pub fn max_parallel_ops(&self) -> Option<usize> {
         self.net.num_workers
     }
 

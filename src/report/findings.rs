@@ -33,9 +33,9 @@ pub struct Report {
     /// How busy this run kept each device that it used, the CPU first.
     pub devices: Vec<DeviceLoad>,
     /// The time per op type, longest first.
-    pub op_types: Vec<Group>,
+    pub op_types: Vec<OpGroup>,
     /// The time per shard, longest first.
-    pub shards: Vec<Group>,
+    pub shards: Vec<OpGroup>,
     /// The most CPU ops that could go at once.
     pub workers: usize,
     /// The best time that more CPU workers could reach, if each step and hand-over took as long as it did.
@@ -62,7 +62,6 @@ pub struct PathStep {
     /// Its name, or else that of its first output.
     pub name: String,
     /// Where it ran.
-    #[serde(serialize_with = "text")]
     pub device: Device,
     /// When it started, counted from the caller's request.
     #[serde(rename = "start_us", serialize_with = "micros")]
@@ -99,7 +98,6 @@ pub struct Gap {
 #[non_exhaustive]
 pub struct DeviceLoad {
     /// The device.
-    #[serde(serialize_with = "text")]
     pub device: Device,
     /// The sum of the times of its ops. Several workers or streams at once each count.
     #[serde(rename = "busy_us", serialize_with = "micros")]
@@ -114,7 +112,7 @@ pub struct DeviceLoad {
 /// The ops of one type or one shard.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
-pub struct Group {
+pub struct OpGroup {
     /// The type, or the shard's number.
     pub name: String,
     /// How many ran.
@@ -166,8 +164,4 @@ pub struct Overview {
 
 fn micros<S: Serializer>(time: &Duration, serializer: S) -> Result<S::Ok, S::Error> {
     serializer.serialize_f64(time.as_nanos() as f64 / 1e3)
-}
-
-fn text<S: Serializer>(device: &Device, serializer: S) -> Result<S::Ok, S::Error> {
-    serializer.collect_str(device)
 }

@@ -10,7 +10,7 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-pub use findings::{DeviceLoad, Gap, Group, Overview, PathStep, Report, ReusedName};
+pub use findings::{DeviceLoad, Gap, OpGroup, Overview, PathStep, Report, ReusedName};
 use ringmail_actors::trace::{Node, NodeKind, Recording, RunRecord, WaitKind};
 
 pub(crate) fn analyse(recording: &Recording, run: &RunRecord) -> Report {
@@ -50,12 +50,12 @@ pub(crate) fn analyse(recording: &Recording, run: &RunRecord) -> Report {
     }
 }
 
-fn groups(run: &RunRecord, is_critical: &[bool], key: impl Fn(&Node) -> Option<String>) -> Vec<Group> {
+fn groups(run: &RunRecord, is_critical: &[bool], key: impl Fn(&Node) -> Option<String>) -> Vec<OpGroup> {
     let mut groups = BTreeMap::new();
     for span in run.spans.iter().filter(|span| !run.node(span).is_copy()) {
         let Some(name) = key(run.node(span)) else { continue };
         let new =
-            |name: &String| Group { name: name.clone(), count: 0, total: Duration::ZERO, on_path: Duration::ZERO };
+            |name: &String| OpGroup { name: name.clone(), count: 0, total: Duration::ZERO, on_path: Duration::ZERO };
         let (group, time) = (groups.entry(name).or_insert_with_key(new), Duration::from_nanos(span.duration()));
         group.count += 1;
         group.total = group.total.saturating_add(time);

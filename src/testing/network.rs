@@ -5,7 +5,7 @@ use std::sync::Arc;
 use ringmail_actors::remote;
 use ringmail_devices::HostName;
 
-use crate::{Engine, Usage};
+use crate::{Engine, WorkerUsage};
 
 /// The network of an engine whose hosts are simulated. In its methods the empty name stands for the engine itself.
 ///
@@ -95,7 +95,7 @@ impl Network {
     }
 
     /// What a worker holds now.
-    pub fn usage(&self, host: &str) -> Usage {
+    pub fn usage(&self, host: &str) -> WorkerUsage {
         self.inner.usage(self.host(host))
     }
 }

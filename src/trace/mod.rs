@@ -35,7 +35,7 @@ use ringmail_actors::trace::{Recording, RunRecord, read_chrome, write_chrome};
 use ringmail_graph::import::without_bom;
 pub use tracer::{Subscription, Tracer};
 
-pub use crate::report::{DeviceLoad, Gap, Group, Overview, PathStep, Report, ReusedName};
+pub use crate::report::{DeviceLoad, Gap, OpGroup, Overview, PathStep, Report, ReusedName};
 use crate::{Error, ErrorKind, Result, Uuid, file, report};
 
 /// Recorded runs, from a [`Tracer`] or a file.

@@ -1,7 +1,7 @@
 //! Weights and state on workers.
 
 use ringmail::testing::Network;
-use ringmail::{Engine, ErrorKind, Graph, Net, Tensor, Usage};
+use ringmail::{Engine, ErrorKind, Graph, Net, Tensor, WorkerUsage};
 
 use crate::support::*;
 
@@ -58,7 +58,7 @@ fn weights_cross_once_for_their_content_and_are_freed_after_their_last_user() {
         engine.sleep(ms(31_000)).await;
         assert!(matches!(
             network.usage("a"),
-            Usage { callers: 1, nets: 0, runs: 0, weight_bytes: 0, state_bytes: 0, .. }
+            WorkerUsage { callers: 1, nets: 0, runs: 0, weight_bytes: 0, state_bytes: 0, .. }
         ));
         Ok(())
     };
@@ -121,7 +121,7 @@ fn state_outlasts_a_partition_but_not_a_client_that_stays_away() {
 
         network.partition("", "a");
         engine.sleep(ms(33_000)).await;
-        assert_eq!(network.usage("a"), Usage::default());
+        assert_eq!(network.usage("a"), WorkerUsage::default());
         Ok(())
     };
     sim(3).compare(false).explore(scenario).unwrap();

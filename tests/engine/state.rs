@@ -121,3 +121,27 @@ fn a_refused_net_leaves_a_shared_workspace_alone() {
     assert!(engine.load(g).workspace(&workspace).wait().is_err());
     assert_eq!(workspace.tensor("w").unwrap(), floats(&[1.0]));
 }
+
+#[test]
+fn a_net_is_refused_before_its_init_net_runs() {
+    for (net, kind) in [
+        (r#"op { type: "NoSuchOp" input: "w" }"#, ringmail::ErrorKind::BadNet),
+        (r#"op { type: "Spin" device_option { device_type: 1 device_id: 99 } }"#, ringmail::ErrorKind::NoDevice),
+    ] {
+        let init = text(r#"op { type: "Spin" output: "w" arg { name: "fail" i: 1 } }"#);
+        assert_eq!(threads(1).load(text(net)).init(init).wait().unwrap_err().kind(), kind);
+    }
+}
+
+#[test]
+fn what_only_a_branch_of_an_init_net_writes_counts_as_a_weight() {
+    let mut init = text(
+        r#"op { type: "If" input: "yes" arg { name: "then_net" n { op { type: "Relu" input: "x" output: "w" } } } }"#,
+    );
+    init.state("yes", Tensor::scalar(true));
+    init.state("x", floats(&[2.0]));
+    init.op("Relu").input("w").output("used");
+    let load = threads(1).load(text(r#"op { type: "Add" input: ["w", "z"] output: "y" }"#));
+    let net = load.init(init).inputs(["z"]).wait().unwrap();
+    assert_eq!(net.run().input("z", floats(&[1.0])).wait().unwrap().tensor("y").unwrap(), &floats(&[3.0]));
+}

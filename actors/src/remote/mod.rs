@@ -35,7 +35,7 @@ use transport::Transport;
 pub use transport::sim::Network;
 pub use wire::Codecs;
 pub use wire::message::{GpuFacts, HostFacts};
-pub use worker::{Usage, Worker};
+pub use worker::{Worker, WorkerUsage};
 
 use crate::binding::Binding;
 use crate::run::Run;

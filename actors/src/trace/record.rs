@@ -66,7 +66,6 @@ pub struct Node {
     /// Its op's name, or else the blob it is for.
     pub name: String,
     /// The device that launches it.
-    #[serde(with = "device_name")]
     pub device: Device,
     /// The ops of the outermost net that it stands for. An op inside a branch has the index of its `If`.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
@@ -214,18 +213,5 @@ impl<'a> Sources<'a> {
     /// When a span had nothing left to wait for but its device.
     pub fn ready(&self, span: &Span) -> u64 {
         self.last(span.step).map_or(self.run.start, |(_, source)| source.end).min(span.start)
-    }
-}
-
-mod device_name {
-    use ringmail_devices::Device;
-    use serde::{Deserialize, Deserializer, Serializer, de};
-
-    pub fn serialize<S: Serializer>(device: &Device, serializer: S) -> Result<S::Ok, S::Error> {
-        serializer.collect_str(device)
-    }
-
-    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Device, D::Error> {
-        String::deserialize(deserializer)?.parse().map_err(de::Error::custom)
     }
 }

@@ -9,13 +9,13 @@ use std::collections::BTreeSet;
 use std::io::Write;
 use std::time::Duration;
 
-use ringmail::{Device, Load, Plan, Transfer};
+use ringmail::{Device, Load, Plan, PlannedCopy};
 use serde::Serialize;
 
 use crate::failure::Outcome;
 use crate::flags::PlanFlags;
 use crate::load::load_with;
-use crate::terminal::{printable, write_json};
+use crate::terminal::{micros, printable, write_json};
 
 pub fn plan(flags: &PlanFlags, out: &mut impl Write) -> Outcome {
     let (_engine, _, plan) = load_with(&flags.load, false, Load::plan)?;
@@ -47,7 +47,6 @@ struct OpReport<'a> {
     name: &'a str,
     inputs: Vec<&'a str>,
     outputs: Vec<&'a str>,
-    #[serde(serialize_with = "as_text")]
     device: Device,
     reason: String,
     /// `None` for an op that is folded or dropped.
@@ -60,7 +59,6 @@ struct OpReport<'a> {
 
 #[derive(Serialize)]
 struct ChainReport<'a> {
-    #[serde(serialize_with = "as_text")]
     device: Device,
     ops: &'a [usize],
 }
@@ -68,19 +66,13 @@ struct ChainReport<'a> {
 #[derive(Serialize)]
 struct CopyReport<'a> {
     blob: &'a str,
-    #[serde(serialize_with = "as_text")]
     from: Device,
-    #[serde(serialize_with = "as_text")]
     to: Device,
     reason: &'a str,
 }
 
-fn as_text<S: serde::Serializer>(device: &Device, serializer: S) -> Result<S::Ok, S::Error> {
-    serializer.collect_str(device)
-}
-
 fn as_micros<S: serde::Serializer>(time: &Option<Duration>, serializer: S) -> Result<S::Ok, S::Error> {
-    time.map(|time| time.as_nanos() as f64 / 1e3).serialize(serializer)
+    time.map(micros).serialize(serializer)
 }
 
 impl<'a> Report<'a> {
@@ -100,7 +92,7 @@ impl<'a> Report<'a> {
             start: op.predicted_span().map(|span| span.start),
             end: op.predicted_span().map(|span| span.end),
         });
-        let copy = |copy: Transfer<'a>| CopyReport {
+        let copy = |copy: PlannedCopy<'a>| CopyReport {
             blob: copy.blob(),
             from: copy.from(),
             to: copy.to(),

@@ -122,6 +122,7 @@ impl<'a> KernelCall<'a> {
 }
 
 /// What a [`Queue`] needs of a call. It is a trait so that it stays out of the public API.
+#[doc(hidden)]
 pub trait KernelCallInternals {
     /// The source and the entry's name.
     fn code(&self) -> (&str, &str);

@@ -37,7 +37,7 @@ pub fn graph(engine: &Engine, folder: &Path) -> Result<Graph> {
     for (name, blob) in MODEL_INPUTS.into_iter().zip(tokens) {
         bert.bind(name, blob);
     }
-    if let Some(gpu) = engine.devices().iter().map(|info| info.device()).find(|device| !device.is_cpu()) {
+    if let Some(gpu) = engine.devices().iter().map(|info| info.device()).find(|device| device.gpu_index().is_some()) {
         bert.on(gpu);
     }
     let (hidden, mask) = (bert.output("last_hidden_state"), tokens[1]);

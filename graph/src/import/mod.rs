@@ -10,6 +10,7 @@ use std::io::{Read, Seek};
 use std::path::Path;
 
 pub use error::ImportError;
+pub use onnx::onnx_op_types;
 use ringmail_devices::Tensor;
 pub use sniff::without_bom;
 

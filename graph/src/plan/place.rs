@@ -126,7 +126,8 @@ pub(super) fn place(
 /// The net's type, once its ops are known to suit it.
 pub(super) fn net_type(net: &Net, request: &Request) -> Result<NetType, Failure> {
     let bad_net = |message: String| Failure::new(ErrorKind::BadNet, message);
-    let net_type = request.net_type.map_or_else(|| net.net_type.parse(), Ok).map_err(bad_net)?;
+    let net_type =
+        request.net_type.map_or_else(|| net.net_type.parse(), Ok).map_err(|why| bad_net(format!("{why}")))?;
     if net_type == NetType::AsyncSimple {
         let mut devices = net.ops.iter().map(|def| wished(def, net, request).device).enumerate();
         if let Some((_, first)) = devices.next()

@@ -10,7 +10,7 @@ use ringmail_devices::{Clock, Failure, HostName};
 use ringmail_ops::mix_seed;
 
 use super::{Accept, Frame, Inbox, Lane, Pipe, Transport};
-use crate::remote::{Endpoint, LinkProfile, Usage, Worker};
+use crate::remote::{Endpoint, LinkProfile, Worker, WorkerUsage};
 use crate::runtime::{Runtime, Shared};
 
 /// A worker, or `None` for the client.
@@ -133,7 +133,7 @@ impl Network {
     }
 
     /// What a host's worker holds.
-    pub fn usage(&self, host: HostName) -> Usage {
+    pub fn usage(&self, host: HostName) -> WorkerUsage {
         self.hosts.lock().get(&host).and_then(|(_, worker)| worker.as_ref()).map(Worker::usage).unwrap_or_default()
     }
 

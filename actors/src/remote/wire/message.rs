@@ -202,11 +202,11 @@ pub(in crate::remote) struct WireFailure {
 }
 
 impl WireFailure {
-    /// A failure on the worker `host`. It names the host, unless it names a device that has one.
+    /// A failure on the worker `host`. It names the host, unless it was placed on one of the host's devices and so does.
     pub fn new(mut failure: Failure, host: HostName) -> WireFailure {
-        let device = failure.device.unwrap_or(Device::CPU);
-        let device = device.on_host(device.host_name().or(Some(host)));
-        if !failure.message.contains(&format!("{host}/")) && !failure.message.contains(&format!("worker `{host}`")) {
+        let placed = failure.device.unwrap_or(Device::CPU);
+        let device = placed.on_host(placed.host_name().or(Some(host)));
+        if placed.host_name() != Some(host) {
             failure = failure.within(format_args!("the worker `{host}`"));
         }
         // To its client, a worker that shuts down is one that is lost.

@@ -49,8 +49,7 @@ impl Errand for Route {
     /// The run may have ended here, but its receiver still waits.
     fn undelivered(&self, why: &str) {
         if let (Some((host, _)), (client, run)) = (self.to, &self.client) {
-            let failure =
-                about(host, ErrorKind::DeviceLost, format_args!("was lost to the worker `{}`: {why}", self.own_name));
+            let failure = about(host, ErrorKind::DeviceLost, format_args!("was lost: {why}"));
             client.tell(&ToCaller::Failed { run: *run, failure: WireFailure::new(failure, self.own_name) });
         }
     }

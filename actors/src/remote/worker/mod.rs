@@ -30,7 +30,7 @@ pub struct Worker {
 /// What a worker holds at one moment.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct Usage {
+pub struct WorkerUsage {
     /// The clients, and the workers that send it blobs, that are connected.
     pub callers: usize,
     /// The parts of nets that are loaded.
@@ -116,12 +116,12 @@ impl Worker {
     }
 
     /// What it holds.
-    pub fn usage(&self) -> Usage {
+    pub fn usage(&self) -> WorkerUsage {
         let guests: Vec<_> = self.office.guests.lock().iter().flat_map(|guests| guests.values().cloned()).collect();
         let (weight_bytes, state_bytes) = self.office.store.bytes();
         let (nets, runs) =
             guests.iter().map(|guest| guest.counts()).fold((0, 0), |sum, one| (sum.0 + one.0, sum.1 + one.1));
-        Usage { callers: guests.len(), nets, runs, weight_bytes, state_bytes }
+        WorkerUsage { callers: guests.len(), nets, runs, weight_bytes, state_bytes }
     }
 }
 

@@ -14,6 +14,7 @@ mod wire;
 
 use std::path::Path;
 
+pub use lower::onnx_op_types;
 use wire::Reader;
 
 use super::{ImportError, Imported, Source};

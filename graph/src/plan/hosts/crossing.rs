@@ -19,6 +19,7 @@ pub trait Courier: Send + Sync {
 }
 
 /// Sends or receives one blob version, or an empty token.
+#[doc(hidden)]
 pub enum Crossing {
     /// Sends to a worker, or else to the client.
     Send(Channel, Option<HostName>),

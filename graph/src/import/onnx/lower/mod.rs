@@ -62,6 +62,11 @@ pub(super) fn rules() -> Rules {
     families.into_iter().flatten().map(|rule| (rule.op_type, *rule)).collect()
 }
 
+/// The ONNX ops that have a rule, each with the first opset from which it runs.
+pub fn onnx_op_types() -> impl Iterator<Item = (&'static str, i64)> {
+    rules().into_values().map(|rule| (rule.op_type, rule.since))
+}
+
 impl Rule {
     /// For one of our own ops, whose arguments are given as attributes.
     pub fn own(op_type: &'static str) -> Rule {
