@@ -6,6 +6,7 @@ mod devices;
 mod failures;
 mod faults;
 mod folding;
+mod manual;
 mod ordering;
 mod random_nets;
 mod sanity;

@@ -4,6 +4,7 @@ mod bench;
 mod errors;
 mod folder;
 mod list;
+mod manual;
 mod page;
 mod placement;
 mod plan;
