@@ -2,7 +2,8 @@
 """Compares the public API of the `ringmail` crate with its snapshot, public-api.txt.
 
 The API is read from rustdoc's pages, because they show what a user can reach: they hold the items that come from the
-inner crates, with their methods and traits, and leave out what is hidden.
+inner crates, with their methods and traits, and leave out what is hidden. A newer rustdoc may spell some lines
+differently, so renew the snapshot in a commit of its own when the toolchain changes.
 """
 
 import argparse
@@ -25,18 +26,24 @@ PROMISED = re.compile(r" (Send|Sync) for ")
 
 def text(markup: str) -> str:
     """A declaration on one line, however rustdoc has wrapped it."""
-    markup = re.sub(r"<summary.*?</summary>|<a[^>]*tooltip.*?</a>", "", markup, flags=re.S)
-    line = " ".join(html.unescape(re.sub("<[^>]*>", "", markup.replace("<div", " <div").replace("</div>", " "))).split())
+    markup = re.sub(r"<summary.*?</summary>|<a[^>]*tooltip.*?</a>", "", markup, flags=re.DOTALL)
+    line = " ".join(
+        html.unescape(re.sub("<[^>]*>", "", markup.replace("<div", " <div").replace("</div>", " "))).split()
+    )
     return re.sub(r",( ?\)|$)", lambda end: end[1].strip(), line.replace("( ", "("))
 
 
 def describe(page: str) -> Iterator[str]:
     """An item's declaration, its own methods with their `impl` lines, and the traits that it implements."""
-    yield from map(text, re.findall(r'<pre class="rust item-decl">(.*?)</pre>', page, re.S)[:1])
+    declaration = re.findall(r'<pre class="rust item-decl">(.*?)</pre>', page, re.DOTALL)[0]
+    # A line for each field, variant or method of a trait.
+    head, *parts = map(text, re.split(r"\n(?= {4}[^ )]|})", declaration))
+    yield head
+    yield from (f"  {part}" for part in parts if part != "}" and not part.startswith("//"))
     sections = re.split(r'<h2 id="([a-z-]+)" class="section-header', page)
     for name, body in zip(sections[1::2], sections[2::2]):
         members: dict[str, list[str]] = {}
-        for level, header in re.findall(r'<h([34]) class="code-header">(.*?)</h\1>', body, re.S):
+        for level, header in re.findall(r'<h([34]) class="code-header">(.*?)</h\1>', body, re.DOTALL):
             if level == "3":
                 latest = members.setdefault(text(header), [])
             elif members and (name == "implementations" or text(header).startswith("type ")):
@@ -50,7 +57,7 @@ def describe(page: str) -> Iterator[str]:
 
 def current(pages: Path) -> Iterator[str]:
     yield "# The public API. Lines may be added, but not changed or removed. To renew: scripts/public_api.py --renew"
-    exports = re.findall(r"<code>(pub use .*?)</code>", (pages / "index.html").read_text(), re.S)
+    exports = re.findall(r"<code>(pub use .*?)</code>", (pages / "index.html").read_text(), re.DOTALL)
     yield from sorted(map(text, exports))
     items = re.findall(r'<li><a href="([\w/]+\.\w+\.html)">([\w:]+)</a>', (pages / "all.html").read_text())
     for path, name in sorted(items, key=lambda item: (item[1].count("::") > 0, item[1])):
@@ -66,7 +73,9 @@ def main() -> None:
     lines = list(current(ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / "doc/ringmail"))
     if options.renew:
         SNAPSHOT.write_text("\n".join(lines) + "\n")
-    elif changes := list(difflib.unified_diff(SNAPSHOT.read_text().splitlines(), lines, "snapshot", "now", lineterm="")):
+    elif changes := list(
+        difflib.unified_diff(SNAPSHOT.read_text().splitlines(), lines, "snapshot", "now", lineterm="")
+    ):
         print(*changes, sep="\n")
         sys.exit("error: the public API has changed; if it has only grown, run scripts/public_api.py --renew")
 

@@ -202,11 +202,12 @@ pub(in crate::remote) struct WireFailure {
 }
 
 impl WireFailure {
-    /// A failure on the worker `host`. It names the host, unless it was placed on one of the host's devices and so does.
+    /// A failure on the worker `host`. The host is put in front, unless the failure is on one of its devices, whose name
+    /// the message then has. The sanity checker's messages name no device.
     pub fn new(mut failure: Failure, host: HostName) -> WireFailure {
         let placed = failure.device.unwrap_or(Device::CPU);
         let device = placed.on_host(placed.host_name().or(Some(host)));
-        if placed.host_name() != Some(host) {
+        if placed.host_name() != Some(host) || failure.corruption.is_some() {
             failure = failure.within(format_args!("the worker `{host}`"));
         }
         // To its client, a worker that shuts down is one that is lost.
@@ -229,6 +230,22 @@ impl WireFailure {
             corruption: self.corruption.map(corruption),
             definition: self.definition,
             ..Failure::new(KINDS.get(usize::from(self.kind)).copied().unwrap_or(ErrorKind::Op), self.message)
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_failure_names_its_worker_whatever_its_text_holds() {
+        let sent = |failure| WireFailure::new(failure, "a".parse().unwrap()).into_failure().message;
+        let failure = |device: &str| Failure::new(ErrorKind::Op, "`data/x`").on(device.parse().unwrap());
+        assert_eq!(sent(failure("a/gpu:0")), "`data/x`");
+        let corruption = Some(Box::new(Corruption::new("x".into(), 0, String::new(), String::new())));
+        for unnamed in [failure("gpu:0"), failure("b/cpu"), Failure { corruption, ..failure("a/cpu") }] {
+            assert_eq!(sent(unnamed), "the worker `a`: `data/x`");
         }
     }
 }
