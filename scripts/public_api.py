@@ -37,7 +37,7 @@ def describe(page: str) -> Iterator[str]:
     """An item's declaration, its own methods with their `impl` lines, and the traits that it implements."""
     declaration = re.findall(r'<pre class="rust item-decl">(.*?)</pre>', page, re.DOTALL)[0]
     # A line for each field, variant or method of a trait.
-    head, *parts = map(text, re.split(r"\n(?= {4}[^ )]|})", declaration))
+    head, *parts = map(text, re.split(r"\n(?=(?:<[^>]*>)*(?: {4}[^ )]|}))", declaration))
     yield head
     yield from (f"  {part}" for part in parts if part != "}" and not part.startswith("//"))
     sections = re.split(r'<h2 id="([a-z-]+)" class="section-header', page)

@@ -9,6 +9,8 @@ use std::sync::OnceLock;
 
 use ringmail::{Engine, EngineBuilder};
 
+use crate::extras::tool;
+
 /// Set in the process that runs a test's body.
 const IS_CHILD: &str = "RINGMAIL_TEST_CHILD";
 const TIME_LIMIT: &str = "300s";
@@ -34,11 +36,11 @@ pub fn standin() -> Option<&'static Path> {
         say_skipped("it needs the stand-in, not a real GPU");
         return None;
     }
-    if !cfg!(target_os = "linux") || Command::new("g++").arg("--version").output().is_err() {
-        assert!(env::var_os("RINGMAIL_REQUIRE_EXTRAS").is_none(), "the CUDA stand-in needs Linux and g++");
-        say_skipped("the CUDA stand-in needs Linux and g++");
+    if !cfg!(target_os = "linux") {
+        say_skipped("the CUDA stand-in needs Linux");
         return None;
     }
+    tool(&["g++"])?;
     Some(FOLDER.get_or_init(|| {
         let script = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/standin/build.sh");
         let built = Command::new("bash").args([script, concat!(env!("CARGO_TARGET_TMPDIR"), "/standin")]).output();

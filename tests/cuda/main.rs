@@ -4,6 +4,8 @@
 mod cases;
 mod device;
 mod errors;
+#[path = "../support/extras.rs"]
+mod extras;
 mod interruptions;
 mod kernels;
 mod machine;

@@ -1,7 +1,6 @@
 //! Runs the `ringmail` binary in a scratch folder.
 
 use std::fs;
-use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -66,18 +65,6 @@ impl Folder {
     pub fn json(&self, line: &str) -> Value {
         serde_json::from_str(&self.expect(0, &format!("{line} --json")).stdout).unwrap()
     }
-}
-
-/// The first of these programs that is installed. With none, the test says that it is skipped, or fails if it may not be.
-pub fn tool(names: &[&str]) -> Option<Command> {
-    let found = names.iter().find(|name| Command::new(name).arg("--version").output().is_ok());
-    if found.is_none() {
-        let note = format!("{} needs {}", std::thread::current().name().unwrap_or("a test"), names[0]);
-        assert!(std::env::var_os("RINGMAIL_REQUIRE_EXTRAS").is_none(), "{note}");
-        // Written past the harness, which would hide it.
-        std::io::stderr().write_all(format!("skipped: {note}\n").as_bytes()).unwrap();
-    }
-    found.map(Command::new)
 }
 
 #[track_caller]

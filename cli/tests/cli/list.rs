@@ -1,3 +1,4 @@
+use crate::extras::tool;
 use crate::folder::{Folder, assert_mentions};
 
 #[test]
@@ -26,11 +27,8 @@ fn the_pool_takes_the_size_that_a_cpu_mask_allows() {
     let status = std::fs::read_to_string("/proc/self/status").unwrap();
     let allowed = status.split("Cpus_allowed_list:").nth(1).unwrap().trim_start();
     let first_cpu = allowed.split(|c: char| !c.is_ascii_digit()).next().unwrap();
-    let mut masked = std::process::Command::new("taskset");
-    let Ok(output) = masked.args(["-c", first_cpu, env!("CARGO_BIN_EXE_ringmail"), "devices"]).output() else {
-        assert!(std::env::var_os("RINGMAIL_REQUIRE_EXTRAS").is_none(), "taskset is required");
-        return eprintln!("skipped: there is no taskset");
-    };
+    let Some(mut masked) = tool(&["taskset"]) else { return };
+    let output = masked.args(["-c", first_cpu, env!("CARGO_BIN_EXE_ringmail"), "devices"]).output().unwrap();
     assert_mentions(&String::from_utf8_lossy(&output.stdout), &["1 worker\n"]);
 }
 

@@ -2,6 +2,8 @@
 
 mod bench;
 mod errors;
+#[path = "../../../tests/support/extras.rs"]
+mod extras;
 mod folder;
 mod list;
 mod manual;

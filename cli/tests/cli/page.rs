@@ -4,7 +4,8 @@ use std::fs;
 
 use serde_json::{Value, json};
 
-use crate::folder::{Folder, tool};
+use crate::extras::tool;
+use crate::folder::Folder;
 
 /// Traces a net, opens its page, and gives what `visit` returns there. `None` means that there is no browser.
 fn visit(net: &str, runs: usize, visit: &str) -> Option<Value> {

@@ -6,7 +6,8 @@ use std::process::Command;
 use serde_json::json;
 
 use crate::FAILING;
-use crate::folder::{Folder, ROOT, assert_mentions, tool};
+use crate::extras::tool;
+use crate::folder::{Folder, ROOT, assert_mentions};
 
 fn trace_net(name: &str) -> String {
     fs::read_to_string(format!("{ROOT}/nets/basics/{name}.pbtxt")).unwrap()

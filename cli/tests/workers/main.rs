@@ -3,6 +3,8 @@
 
 #[path = "../../../tests/support/cases.rs"]
 mod cases;
+#[path = "../../../tests/support/extras.rs"]
+mod extras;
 #[cfg(target_os = "linux")]
 mod namespaces;
 mod processes;

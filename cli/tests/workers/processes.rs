@@ -14,6 +14,7 @@ use ringmail::trace::{EventKind, Sampling};
 use ringmail::{Engine, EngineBuilder, ErrorKind, Graph, Op, OpContext, OpResult, Schema, Tensor};
 
 use crate::cases::check_all;
+use crate::extras::tool;
 use crate::rig::{Process, RINGMAIL, run};
 use crate::support::*;
 
@@ -134,10 +135,7 @@ fn a_replica_whose_engine_shuts_down_fails_no_request() {
 
 #[test]
 fn only_a_client_with_a_certificate_from_the_workers_authority_gets_anything_run() {
-    if Command::new("openssl").arg("version").output().is_err() {
-        assert!(std::env::var_os("RINGMAIL_REQUIRE_EXTRAS").is_none(), "this needs openssl");
-        return std::io::stderr().write_all(b"skipped: the test of TLS needs openssl\n").unwrap();
-    }
+    let Some(_) = tool(&["openssl"]) else { return };
     let (folder, script) =
         (tempfile::tempdir().unwrap(), concat!(env!("CARGO_MANIFEST_DIR"), "/../scripts/make-certificates.sh"));
     let [ours, theirs] = ["ours", "theirs"].map(|name| folder.path().join(name));
