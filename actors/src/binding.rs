@@ -9,11 +9,12 @@ use parking_lot::Mutex;
 use ringmail_devices::{BufferPool, Device, ErrorKind, Failure, Tensor, Value, ValueInternals};
 use ringmail_graph::Plan;
 use ringmail_graph::plan::StateRead;
+use ringmail_ops::builtin::nn::fused::groups::stand_in;
 use ringmail_ops::{Host, SerialHost, exec};
 
 use crate::run::Frame;
 use crate::runtime::Shared;
-use crate::workspace::{Entry, Table, Workspace, is_remote};
+use crate::workspace::{Entry, Table, Workspace, device_of, is_remote};
 
 pub(crate) struct Binding {
     pub id: u64,
@@ -27,7 +28,7 @@ pub(crate) struct Binding {
 
 /// A GPU can copy from another GPU, but not from another host.
 fn needs_host_copy(read: &StateRead, entry: &Entry) -> bool {
-    read.on_host || is_remote(&entry.value)
+    read.on_host || is_remote(&entry.value())
 }
 
 impl Binding {
@@ -55,13 +56,13 @@ impl Binding {
         let mut changed = HashSet::new();
         for (index, (read, entry)) in plan.state_reads.iter().zip(&entries).enumerate() {
             let value =
-                if needs_host_copy(read, entry) { entry.on_host(&read.port.name)? } else { entry.value.clone() };
+                if needs_host_copy(read, entry) { entry.on_host(&read.port.name)? } else { entry.value() };
             values.insert(read.port.slot, value);
             if !plan.folded.is_empty() && old.is_none_or(|old| !Arc::ptr_eq(&old.entries[index], entry)) {
                 changed.insert(read.port.slot);
             }
         }
-        fold(plan, &mut values, changed, old, host)?;
+        fold(plan, &entries, &mut values, changed, old, host)?;
         Ok(Binding { id, entries, constants: constants(plan, &values, old), values })
     }
 
@@ -112,9 +113,10 @@ impl Host for Unpooled<'_> {
 }
 
 /// Adds to `values` the folded results that runs read. What lies between is freed as soon as it has been used, so it is
-/// computed again whenever something after it is.
+/// computed again whenever something after it is. Weights that can be made again from their packed form are freed too.
 fn fold(
     plan: &Plan,
+    entries: &[Arc<Entry>],
     values: &mut HashMap<u32, Value>,
     mut changed: HashSet<u32>,
     old: Option<&Binding>,
@@ -137,6 +139,7 @@ fn fold(
             due.push(folded);
         }
     }
+    let entries: HashMap<_, _> = plan.state_reads.iter().map(|read| read.port.slot).zip(entries).collect();
     for folded in due.into_iter().rev() {
         let inputs: Vec<_> =
             folded.inputs.iter().map(|slot| values.get(slot).cloned().unwrap_or(Value::UNSET)).collect();
@@ -148,8 +151,19 @@ fn fold(
                 Failure::new(ErrorKind::Op, format!("cannot prepare the weights {names:?}: {error}"))
             }
         })?;
+        let stand_in = inputs.first().zip(outputs.first()).and_then(|(weights, packed)| stand_in(&*folded.op, weights, packed));
+        drop(inputs);
         values.extend(folded.outputs.iter().copied().zip(outputs));
         folded.inputs.iter().for_each(|&slot| *reads.entry(slot).or_default() -= 1);
+        if let Some(stand_in) = stand_in.filter(|_| reads[&folded.inputs[0]] == 0) {
+            let slot = folded.inputs[0];
+            values.remove(&slot);
+            let kept = match entries.get(&slot).filter(|entry| device_of(&entry.value()).is_cpu()) {
+                Some(entry) => entry.make_way_for(stand_in),
+                None => stand_in,
+            };
+            values.insert(slot, kept);
+        }
         let is_spent = |slot: &&u32| !is_result(slot) && reads.get(slot).is_none_or(|&left| left == 0);
         folded.inputs.iter().chain(&folded.outputs).filter(is_spent).for_each(|slot| drop(values.remove(slot)));
     }
@@ -164,7 +178,7 @@ fn constants(plan: &Plan, values: &HashMap<u32, Value>, old: Option<&Binding>) -
         let is_same = |other: &Tensor| {
             (other.as_ptr(), other.dtype(), other.shape()) == (tensor.as_ptr(), tensor.dtype(), tensor.shape())
         };
-        let known = known.filter(|entry| entry.value.as_tensor().is_some_and(is_same));
+        let known = known.filter(|entry| entry.value().as_tensor().is_some_and(is_same));
         Some((*slot, known.cloned().unwrap_or_else(|| Entry::new(value.clone(), None))))
     };
     plan.folded.iter().filter(|_| !plan.gpus.is_empty()).flat_map(|folded| &folded.outputs).filter_map(entry).collect()

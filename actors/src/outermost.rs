@@ -55,7 +55,7 @@ impl Outermost {
                     plan.state_writes.iter().map(|write| Entry::new(read(write.port.slot), write.host_copy.map(read)));
                 state = entries.collect();
                 let named = plan.state_writes.iter().map(|write| write.port.name.clone()).zip(state.iter().cloned());
-                net.workspace.publish(named.filter(|(_, entry)| entry.value.is_set()));
+                net.workspace.publish(named.filter(|(_, entry)| entry.value().is_set()));
                 state.retain(|_| run.shared.config.audit);
             }
             // SAFETY: as above.

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock, Weak};
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 use ringmail_devices::{Device, ErrorKind, Failure, TensorInternals, Value};
 
 use crate::admission::{Admission, Priority};
@@ -14,8 +14,7 @@ use crate::runtime::{Runtime, Shared};
 
 /// One version of a workspace blob, with its copies on other devices.
 pub(crate) struct Entry {
-    /// The value, on the device that wrote it.
-    pub value: Value,
+    value: RwLock<Value>,
     host_copy: OnceLock<Value>,
     gpu_copies: Mutex<Vec<(Device, Value)>>,
     /// What the sanity checker first saw, so that it notices a change between runs.
@@ -64,13 +63,28 @@ impl Entry {
     pub fn new(value: Value, host_copy: Option<Value>) -> Arc<Entry> {
         let host_copy = host_copy.map_or_else(OnceLock::new, OnceLock::from);
         let (gpu_copies, checksum, digest) = Default::default();
-        Arc::new(Entry { value, host_copy, gpu_copies, checksum, digest })
+        Arc::new(Entry { value: RwLock::new(value), host_copy, gpu_copies, checksum, digest })
+    }
+
+    /// The value, on the device that wrote it.
+    pub fn value(&self) -> Value {
+        self.value.read().clone()
+    }
+
+    /// Keeps an equal value in place of this one, if that frees its memory. Returns whichever it keeps.
+    pub fn make_way_for(&self, stand_in: Value) -> Value {
+        let mut value = self.value.write();
+        if value.as_tensor().is_some_and(|tensor| tensor.is_unshared()) {
+            *value = stand_in;
+        }
+        value.clone()
     }
 
     /// The value, if it is already on `device`.
     pub fn resident_on(&self, device: Device) -> Option<Value> {
-        if device_of(&self.value) == device {
-            Some(self.value.clone())
+        let value = self.value();
+        if device_of(&value) == device {
+            Some(value)
         } else if device.is_cpu() {
             self.host_copy.get().cloned()
         } else {
@@ -90,10 +104,11 @@ impl Entry {
         if let Some(value) = self.host_copy.get() {
             return Ok(value.clone());
         }
-        if device_of(&self.value).is_cpu() {
-            return Ok(self.value.clone());
+        let value = self.value();
+        if device_of(&value).is_cpu() {
+            return Ok(value);
         }
-        self.keep_host_copy(on_host(&self.value), name)
+        self.keep_host_copy(on_host(&value), name)
     }
 
     pub fn keep_host_copy(&self, copy: Result<Value, Failure>, name: &str) -> Result<Value, Failure> {
@@ -146,7 +161,7 @@ impl Workspace {
 
     /// Every blob's current value, on whichever device has it.
     pub fn in_place(&self) -> Vec<(Arc<str>, Value)> {
-        self.table.lock().iter().map(|(name, entry)| (name.clone(), entry.value.clone())).collect()
+        self.table.lock().iter().map(|(name, entry)| (name.clone(), entry.value())).collect()
     }
 
     /// A blob's current value, on the host.

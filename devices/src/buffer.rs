@@ -3,9 +3,10 @@
 use std::any::Any;
 use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
+use std::sync::OnceLock;
 
 use crate::memory::Block;
-use crate::{BufferPool, DType, Device, Element, Failure, Tensor};
+use crate::{BufferPool, DType, Device, Element, Failure, Tensor, TensorError};
 
 /// An allocation on an accelerator. Dropping it frees the memory.
 pub trait DeviceMemory: Any + Send + Sync {
@@ -15,15 +16,20 @@ pub trait DeviceMemory: Any + Send + Sync {
     fn read(&self, dtype: DType, shape: &[usize]) -> Result<Tensor, Failure>;
 }
 
+/// Writes a tensor's bytes, the same each time.
+pub type Recipe = Box<dyn Fn(&mut [u8]) + Send + Sync>;
+
 enum Owner {
     Block(ManuallyDrop<Block>, Option<BufferPool>),
     /// A caller's `Vec`, adopted without a copy.
     Vec(Box<dyn Any + Send + Sync>),
     Device(Box<dyn DeviceMemory>),
+    /// Host memory that is made when it is first read.
+    Deferred(Box<(Recipe, OnceLock<Block>)>),
 }
 
 pub(crate) struct Buffer {
-    /// Dangling for device memory.
+    /// Dangling for device memory and deferred memory.
     start: NonNull<u8>,
     capacity: usize,
     owner: Owner,
@@ -48,9 +54,31 @@ impl Buffer {
         Buffer { start: NonNull::dangling(), capacity, owner: Owner::Device(memory) }
     }
 
+    pub(crate) fn deferred(recipe: Recipe, capacity: usize) -> Buffer {
+        Buffer { start: NonNull::dangling(), capacity, owner: Owner::Deferred(Box::new((recipe, OnceLock::new()))) }
+    }
+
     #[inline]
-    pub(crate) fn start(&self) -> NonNull<u8> {
-        self.start
+    pub(crate) fn host_start(&self) -> Result<NonNull<u8>, TensorError> {
+        match &self.owner {
+            Owner::Block(..) | Owner::Vec(_) => Ok(self.start),
+            Owner::Device(memory) => Err(TensorError::not_on_host(memory.device())),
+            Owner::Deferred(deferred) => self.make(&deferred.0, &deferred.1),
+        }
+    }
+
+    #[cold]
+    fn make(&self, recipe: &Recipe, made: &OnceLock<Block>) -> Result<NonNull<u8>, TensorError> {
+        if let Some(block) = made.get() {
+            return Ok(block.start());
+        }
+        let block = Block::zeroed(self.capacity)?;
+        let fill = || {
+            // SAFETY: the block is initialised, this long, and not yet shared.
+            recipe(unsafe { std::slice::from_raw_parts_mut(block.start().as_ptr(), self.capacity) });
+            block
+        };
+        Ok(made.get_or_init(fill).start())
     }
 
     #[inline]

@@ -6,7 +6,7 @@ use std::ptr::NonNull;
 use smallvec::SmallVec;
 use triomphe::Arc;
 
-use crate::buffer::Buffer;
+use crate::buffer::{Buffer, Recipe};
 use crate::memory::Block;
 use crate::{DType, Device, DeviceMemory, Element, Failure, with_dtype};
 
@@ -29,6 +29,11 @@ pub struct TensorError(String);
 impl TensorError {
     pub(crate) fn out_of_memory(bytes: usize) -> TensorError {
         TensorError(format!("out of memory: cannot allocate {bytes} bytes"))
+    }
+
+    #[cold]
+    pub(crate) fn not_on_host(device: Device) -> TensorError {
+        TensorError(format!("the tensor is on {device}, expected it on the host"))
     }
 
     fn too_large(shape: &[usize]) -> TensorError {
@@ -226,19 +231,12 @@ impl Tensor {
     /// Other blobs and runs may share this memory, so a kernel must only read it; for an address to write to, use
     /// [`as_mut_bytes`](Self::as_mut_bytes). The sanity checker finds kernels that break this rule.
     pub fn as_ptr(&self) -> *const u8 {
-        match &self.buffer {
-            Some(buffer) if buffer.device_memory().is_none() => buffer.start().as_ptr(),
-            _ => std::ptr::null(),
-        }
+        self.buffer.as_ref().and_then(|buffer| buffer.host_start().ok()).map_or(std::ptr::null(), |at| at.as_ptr())
     }
 
     #[inline]
     fn host_start<T>(&self) -> Result<NonNull<T>, TensorError> {
-        match &self.buffer {
-            None => Ok(NonNull::dangling()),
-            Some(buffer) if buffer.device_memory().is_none() => Ok(buffer.start().cast()),
-            Some(_) => Err(TensorError(format!("the tensor is on {}, expected it on the host", self.device()))),
-        }
+        self.buffer.as_ref().map_or(Ok(NonNull::dangling()), |buffer| buffer.host_start().map(NonNull::cast))
     }
 
     #[inline]
@@ -288,6 +286,8 @@ pub trait TensorInternals: Sized {
         shape: &[usize],
         allocate: impl FnOnce(usize) -> Box<dyn DeviceMemory>,
     ) -> Result<Self, TensorError>;
+    /// A float32 tensor that takes no memory until its elements are first asked for. `recipe` then writes them.
+    fn deferred(shape: &[usize], recipe: impl Fn(&mut [f32]) + Send + Sync + 'static) -> Result<Self, TensorError>;
     /// The allocation, if the tensor is on an accelerator.
     fn device_memory(&self) -> Option<&dyn DeviceMemory>;
     /// As [`Tensor::to_host`], keeping the kind of a failure.
@@ -313,6 +313,12 @@ impl TensorInternals for Tensor {
         allocate: impl FnOnce(usize) -> Box<dyn DeviceMemory>,
     ) -> Result<Tensor, TensorError> {
         Tensor::with_buffer(dtype, shape, |bytes| Ok(Buffer::on_device(allocate(bytes), bytes)))
+    }
+
+    fn deferred(shape: &[usize], recipe: impl Fn(&mut [f32]) + Send + Sync + 'static) -> Result<Tensor, TensorError> {
+        // SAFETY: any bytes make a float. A block is aligned for floats, so all of it is in the middle part.
+        let recipe: Recipe = Box::new(move |bytes| recipe(unsafe { bytes.align_to_mut() }.1));
+        Tensor::with_buffer(DType::F32, shape, |bytes| Ok(Buffer::deferred(recipe, bytes)))
     }
 
     #[inline]
@@ -408,6 +414,17 @@ mod tests {
         let address = data.as_ptr();
         let back = Tensor::from(data).into_vec::<f32>().unwrap();
         assert_eq!(back.as_ptr(), address);
+    }
+
+    #[test]
+    fn a_deferred_tensor_is_made_once_when_it_is_read() {
+        let calls = std::sync::Arc::new(std::sync::atomic::AtomicUsize::new(0));
+        let (counted, order) = (calls.clone(), std::sync::atomic::Ordering::Relaxed);
+        let mut tensor = Tensor::deferred(&[2], move |out| out.fill(7.0 + counted.fetch_add(1, order) as f32)).unwrap();
+        let view = tensor.reshape([1, 2]).unwrap();
+        assert_eq!((tensor.byte_len(), tensor.device(), calls.load(order)), (8, Device::CPU, 0));
+        tensor.as_mut_slice::<f32>().unwrap()[0] = 1.0;
+        assert_eq!([tensor, view].map(|it| it.into_vec::<f32>().unwrap()), [[1.0, 7.0], [7.0, 7.0]]);
     }
 
     #[test]

@@ -16,6 +16,7 @@ const BLOCK_ROWS: usize = 96;
 pub(super) type Line = [f32; PANEL];
 
 /// Matrices of one shape, each cut into panels of columns. Columns past the last are zero.
+#[derive(Clone)]
 pub(crate) struct Panels {
     /// Indexed by matrix, panel, depth and column.
     data: Tensor,

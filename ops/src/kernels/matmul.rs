@@ -55,6 +55,23 @@ impl<'a> Matrix<'a> {
     }
 }
 
+impl Panels {
+    /// Undoes [`Matrix::pack`] of a whole matrix.
+    pub fn unpack(&self, transposed: bool, out: &mut [f32]) {
+        let (depth, columns) = (self.depth, self.columns);
+        let panels = self.floats().expect("panels hold floats").chunks(depth * PANEL);
+        for (first, panel) in (0..).step_by(PANEL).zip(panels) {
+            let width = PANEL.min(columns - first);
+            if transposed {
+                image::transpose(panel, PANEL, &mut out[first * depth..], depth, depth, width);
+            } else {
+                let rows = out[first..].chunks_mut(columns).zip(panel.chunks(PANEL));
+                rows.for_each(|(row, line)| row[..width].copy_from_slice(&line[..width]));
+            }
+        }
+    }
+}
+
 /// `out = a * b`, with a bias and a clamp but no residual. `packed` is all of `b`, if it was packed beforehand.
 pub(crate) fn multiply(
     team: Team<'_>,

@@ -59,14 +59,14 @@ impl Held {
 
 /// The id of a workspace version, if the worker at the end of `session` has it.
 pub(super) fn version_at(entry: &Entry, session: &Session) -> Option<VersionId> {
-    Held::of(&entry.value).filter(|held| held.is_at(session)).map(|held| held.version)
+    Held::of(&entry.value()).filter(|held| held.is_at(session)).map(|held| held.version)
 }
 
 /// Fetches a workspace version that is only on some other worker, so that the client can send it to that of `session`.
 pub(super) async fn bring_near((name, entry): &Named, session: &Session) -> Result<(), Failure> {
-    let elsewhere =
-        Held::of(&entry.value).filter(|held| !held.is_at(session) && entry.resident_on(Device::CPU).is_none());
-    if let Some((held, tensor)) = elsewhere.zip(entry.value.as_tensor()) {
+    let value = entry.value();
+    let elsewhere = Held::of(&value).filter(|held| !held.is_at(session) && entry.resident_on(Device::CPU).is_none());
+    if let Some((held, tensor)) = elsewhere.zip(value.as_tensor()) {
         let copy = held.fetch(tensor.dtype(), tensor.shape()).await;
         entry.keep_host_copy(copy.map(Value::from), name)?;
     }

@@ -260,7 +260,7 @@ impl SplitNet {
     pub(super) fn advise(&self, failure: Failure, snapshot: &Snapshot) -> Failure {
         let host = failure.device.and_then(DeviceInternals::host_name);
         let is_only_there = |(_, entry): &&Named| {
-            Held::of(&entry.value).is_some_and(|held| Some(held.dialer.host) == host)
+            Held::of(&entry.value()).is_some_and(|held| Some(held.dialer.host) == host)
                 && entry.resident_on(Device::CPU).is_none()
         };
         let mut blobs = snapshot.far.iter().filter(is_only_there);

@@ -1,6 +1,6 @@
 //! A product with the transposes before it, and the bias, residual and activation after it.
 
-use ringmail_devices::{DType, Shape, Tensor, Value, ValueInternals};
+use ringmail_devices::{DType, Shape, Tensor, TensorInternals, Value, ValueInternals};
 use smallvec::SmallVec;
 
 use super::{Group, Member, Shortcut, repeating, with_inputs};
@@ -96,6 +96,13 @@ impl Op for Pack {
     }
 }
 
+/// A tensor equal to `weights` that takes no memory unless it is read, if `op` made `packed` from them and lost nothing.
+pub fn stand_in(op: &dyn Op, weights: &Value, packed: &Value) -> Option<Value> {
+    let &Pack::Floats { transposed } = downcast(op)? else { return None };
+    let panels = packed.get::<Panels>()?.clone();
+    Tensor::deferred(weights.as_tensor()?.shape(), move |out| panels.unpack(transposed, out)).ok().map(Value::from)
+}
+
 /// What the kernel does after the sums.
 #[derive(Default)]
 struct Epilogue {
@@ -162,7 +169,8 @@ impl LinearParts {
         let shapes = [inputs.input(0).ok()?.shape(), inputs.input(self.right).ok()?.shape()];
         let (transposes, is_packed) = match self.weights {
             Weights::Floats { transposes, ranks } => {
-                inputs.slice::<f32>(0).and(inputs.slice::<f32>(self.right)).ok()?;
+                // Packed weights are not read, as they may be a stand-in.
+                inputs.slice::<f32>(0).and(inputs.input_of(self.right, DType::F32)).ok()?;
                 let ranks_fit =
                     ranks.iter().zip(shapes).all(|(rank, shape)| rank.is_none_or(|rank| rank == shape.len()));
                 ranks_fit.then_some((transposes, self.panels::<Panels>(inputs).is_some() && !transposes[0]))?
@@ -208,19 +216,19 @@ impl LinearParts {
             None => cx.alloc_output(0, DType::F32, &plan.shape)?,
         };
         let finish = then.finish(cx)?;
-        let (team, operands, out) = (Team::of(cx), [cx.slice(0)?, cx.slice(self.right)?], result.as_mut_slice()?);
+        let (team, left, out) = (Team::of(cx), cx.slice(0)?, result.as_mut_slice()?);
         charge_sums(cx, out.len(), plan.sizes.depth);
         match self.panels(cx).filter(|_| is_packed) {
             Some(weights) => linear::multiply(
                 team,
-                operands[0],
+                left,
                 &[Layer { weights, finish, gate: then.gate, out: SharedOut::new(out) }],
             )?,
             None if then.bias.is_some() => {
-                let (a, b) = plan.pair(operands, 0);
+                let (a, b) = plan.pair([left, cx.slice(self.right)?], 0);
                 matmul::multiply(team, a, b, None, finish, out)?;
             }
-            None => plan.multiply(team, operands, out)?,
+            None => plan.multiply(team, [left, cx.slice(self.right)?], out)?,
         }
         Ok(result)
     }

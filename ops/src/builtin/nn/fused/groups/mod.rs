@@ -14,7 +14,7 @@ use std::sync::Arc;
 
 pub use attention::{AttentionParts, Factor, ScoreOp, Turned};
 pub use kind::Kind;
-pub use linear::{LinearParts, Pack, Siblings, Then, Weights};
+pub use linear::{LinearParts, Pack, Siblings, Then, Weights, stand_in};
 pub use norm::NormParts;
 use ringmail_devices::{DType, Value, ValueInternals};
 pub use shapes::{Memo, ShapeOfTransposed};
