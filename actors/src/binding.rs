@@ -12,7 +12,7 @@ use ringmail_graph::plan::StateRead;
 use ringmail_ops::builtin::nn::fused::groups::stand_in;
 use ringmail_ops::{Host, SerialHost, exec};
 
-use crate::run::Frame;
+use crate::frame::Frame;
 use crate::runtime::Shared;
 use crate::workspace::{Entry, Table, Workspace, device_of, is_remote};
 
@@ -55,8 +55,7 @@ impl Binding {
         let host = &Unpooled { host, memory: BufferPool::new(0) };
         let mut changed = HashSet::new();
         for (index, (read, entry)) in plan.state_reads.iter().zip(&entries).enumerate() {
-            let value =
-                if needs_host_copy(read, entry) { entry.on_host(&read.port.name)? } else { entry.value() };
+            let value = if needs_host_copy(read, entry) { entry.on_host(&read.port.name)? } else { entry.value() };
             values.insert(read.port.slot, value);
             if !plan.folded.is_empty() && old.is_none_or(|old| !Arc::ptr_eq(&old.entries[index], entry)) {
                 changed.insert(read.port.slot);
@@ -151,7 +150,8 @@ fn fold(
                 Failure::new(ErrorKind::Op, format!("cannot prepare the weights {names:?}: {error}"))
             }
         })?;
-        let stand_in = inputs.first().zip(outputs.first()).and_then(|(weights, packed)| stand_in(&*folded.op, weights, packed));
+        let stand_in =
+            inputs.first().zip(outputs.first()).and_then(|(weights, packed)| stand_in(&*folded.op, weights, packed));
         drop(inputs);
         values.extend(folded.outputs.iter().copied().zip(outputs));
         folded.inputs.iter().for_each(|&slot| *reads.entry(slot).or_default() -= 1);

@@ -11,6 +11,7 @@ mod control;
 mod costs;
 mod cpu;
 mod drive;
+mod frame;
 mod gpu;
 mod hook;
 mod inside;

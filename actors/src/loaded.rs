@@ -21,7 +21,7 @@ use crate::cpu::{Gate, Tuner, Workers};
 use crate::drive::block_on;
 use crate::hook::Observer;
 use crate::inside::is_in_op_of;
-use crate::outermost::Outermost;
+use crate::outermost::{Exits, Outermost};
 use crate::remote::{Assignment, SplitNet};
 use crate::run::{Role, Run};
 use crate::runtime::{Runtime, Shared};
@@ -130,6 +130,7 @@ pub struct LoadedNet {
     watcher: Watcher,
     pub(crate) tuner: Arc<Tuner>,
     pub(crate) bindings: Arc<Bindings>,
+    pub(crate) exits: Exits,
     split: Option<Arc<SplitNet>>,
     own_admission: Option<Arc<Admission>>,
     share: Share,
@@ -175,6 +176,7 @@ impl LoadedNet {
             tuner: runtime.compute(move || Tuner::new(program, &engine.config, workers, &known)).await?,
             watcher: Watcher::new(&shared, &plan, &options)?,
             bindings: Bindings::new(shared.clone(), plan.clone(), workspace.clone()),
+            exits: Exits::of(&plan),
             split: Box::pin(SplitNet::load(&shared, &plan, &workspace, &options)).await?,
             own_admission: options.max_runs.map(|limit| Admission::new(limit.max(1))),
             share: Share::default(),

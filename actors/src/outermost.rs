@@ -1,16 +1,42 @@
 //! How a drained run becomes an answer.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use parking_lot::Mutex;
 use ringmail_devices::{ErrorKind, Failure, Value, ValueInternals};
+use ringmail_graph::Plan;
 
 use crate::binding::Binding;
+use crate::frame::Frame;
 use crate::loaded::{Admitted, Callback, Finished, LoadedNet};
 use crate::remote::Side;
-use crate::run::{Frame, Run};
+use crate::run::Run;
 use crate::workspace::Entry;
+
+/// How the end of a run empties the slots that reads do not.
+pub(crate) struct Exits {
+    /// Each output's slot, and whether its value can be moved out, as nothing needs it afterwards.
+    outputs: Box<[(u32, bool)]>,
+    to_clear: Box<[u32]>,
+}
+
+impl Exits {
+    pub fn of(plan: &Plan) -> Exits {
+        let weights: HashSet<u32> = plan.state_reads.iter().map(|read| read.port.slot).collect();
+        let written = plan.state_writes.iter().flat_map(|write| [write.port.slot].into_iter().chain(write.host_copy));
+        let inputs = plan.inputs.iter().map(|port| port.slot).filter(|slot| !weights.contains(slot));
+        let to_clear: Box<[u32]> = inputs.chain(written).collect();
+        let mut is_needed = vec![false; plan.program.slots.len()];
+        let constants = plan.folded.iter().flat_map(|folded| &folded.outputs);
+        weights.iter().chain(constants).chain(&to_clear).for_each(|&slot| is_needed[slot as usize] = true);
+        let last_use = |slot: u32| (slot, !std::mem::replace(&mut is_needed[slot as usize], true));
+        let mut outputs: Box<[_]> = plan.outputs.iter().rev().map(|port| port.slot).map(last_use).collect();
+        outputs.reverse();
+        Exits { outputs, to_clear }
+    }
+}
 
 /// What the outermost run of a net has, and its branches do not.
 pub(crate) struct Outermost {
@@ -40,7 +66,9 @@ impl Outermost {
         let (net, plan, frame) = (&self.net, &self.net.plan, &run.frame);
         // SAFETY: no step is using the frame, here or below.
         let read = |slot| unsafe { frame.read(slot) };
-        let outputs: Vec<Value> = plan.outputs.iter().map(|port| read(port.slot)).collect();
+        // SAFETY: as above.
+        let give = |&(slot, is_moved)| if is_moved { unsafe { frame.take(slot) } } else { read(slot) };
+        let outputs: Vec<Value> = net.exits.outputs.iter().map(give).collect();
         // A worker's outputs are state too, which may stay unset. Its client judges them.
         if let Some(unset) = outputs.iter().position(|value| !value.is_set() && plan.program.net.host.is_none()) {
             let message =
@@ -78,14 +106,11 @@ impl Outermost {
     /// No step is using the frame.
     unsafe fn recycle(&self, frame: &Arc<Frame>, outputs: &[Value]) {
         let (net, plan) = (&self.net, &self.net.plan);
-        let ports = plan.inputs.iter().chain(&plan.outputs).map(|port| port.slot);
         // SAFETY: passed on to the caller.
         unsafe {
-            frame.clear(ports.filter(|&slot| self.state_read(slot).is_none()));
+            frame.clear(net.exits.to_clear.iter().copied());
             if plan.writes_state() {
-                let written =
-                    plan.state_writes.iter().flat_map(|write| [write.port.slot].into_iter().chain(write.host_copy));
-                frame.clear(written.chain(self.binding.slots()));
+                frame.clear(self.binding.slots());
                 frame.binding.store(0, Ordering::Relaxed);
             }
             // An op has passed on a value that stays in its slot, where it would keep the caller from taking it.

@@ -1,27 +1,29 @@
 //! One run of a program, from its start until it has drained.
 //!
 //! 1. **Admitted.** The caller's side fills a frame with the inputs and a snapshot of the workspace.
-//! 2. **Running.** The frame belongs to the steps, under the rules of [`Slot`]. The run keeps itself alive.
+//! 2. **Running.** The frame belongs to the steps, under the rules of [`exec::Slot`]. The run keeps itself alive.
 //! 3. **Failing.** The caller has its error. Tasks still release each other, but skip their steps, so every count
 //!    reaches its end by the usual road.
 //! 4. **Drained.** The last task has ended, and with it every fence. Whoever ends it has the frame to itself, publishes
 //!    the state or nothing, and frees the admission slot.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
+use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use ringmail_devices::{Countdown, Value, ValueInternals};
+use ringmail_devices::Value;
 use ringmail_graph::Turns;
 use ringmail_graph::interpret::branch_seed;
+use ringmail_graph::plan::hosts::Crossing;
 use ringmail_graph::program::{Branch, Program, Step, Task};
-use ringmail_ops::exec::{Slot, contain_panic};
+use ringmail_ops::exec::{self, contain_panic};
 use ringmail_ops::{OpError, OpResult};
 
 use crate::control::Control;
 use crate::costs::stated_cost;
-use crate::cpu::{Gate, Item, Pace, Ranked, Workers};
+use crate::cpu::{Gate, Item, Pace, Workers};
+use crate::frame::Frame;
 use crate::loaded::{Admitted, Callback};
 use crate::outermost::Outermost;
 use crate::runtime::Shared;
@@ -29,83 +31,6 @@ use crate::sanity::Checker;
 use crate::scheduler::SchedulerMessage;
 use crate::trace::Watch;
 use crate::workspace::Entry;
-
-/// The blobs and counters of one run. After a success it is ready for the next.
-pub(crate) struct Frame {
-    pub slots: Box<[Slot]>,
-    pub releases: Box<[Countdown]>,
-    pub ranked: Ranked,
-    /// The id of the binding whose weights are in the slots, or zero.
-    pub binding: AtomicU64,
-}
-
-impl Frame {
-    pub fn new(program: &Program) -> Arc<Frame> {
-        Arc::new(Frame {
-            slots: program.slots.iter().map(|slot| Slot::new(Value::UNSET, slot.reads)).collect(),
-            releases: program.tasks.iter().map(|_| Countdown::default()).collect(),
-            ranked: Ranked::default(),
-            binding: AtomicU64::new(0),
-        })
-    }
-
-    /// Puts a value in a slot.
-    ///
-    /// # Safety
-    /// The caller is the slot's writer, or no step is using the frame.
-    pub unsafe fn put(&self, slot: u32, value: Value) {
-        // SAFETY: the caller has the slot to itself.
-        *unsafe { self.slots[slot as usize].get_mut() } = value;
-    }
-
-    /// A clone of a slot's value.
-    ///
-    /// # Safety
-    /// The caller is an outstanding read of the slot, or no step is using the frame.
-    pub unsafe fn read(&self, slot: u32) -> Value {
-        // SAFETY: nothing writes the slot meanwhile.
-        unsafe { self.slots[slot as usize].get() }.clone()
-    }
-
-    /// Empties these slots.
-    ///
-    /// # Safety
-    /// No step is using the frame.
-    pub unsafe fn clear(&self, slots: impl IntoIterator<Item = u32>) {
-        for slot in slots {
-            // A user's value may panic as it is dropped. That has been printed, and the run's end must go on.
-            let _ = contain_panic(|| {
-                // SAFETY: nothing else uses the slot.
-                unsafe { self.slots[slot as usize].clear() };
-                Ok(())
-            });
-        }
-    }
-
-    /// Empties every slot.
-    ///
-    /// # Safety
-    /// No step is using the frame.
-    pub unsafe fn clear_all(&self) {
-        // SAFETY: passed on to the caller.
-        unsafe { self.clear(0..self.slots.len() as u32) }
-    }
-}
-
-/// # Safety
-/// As for [`Run::release`].
-#[inline(always)]
-pub(crate) unsafe fn release(slots: &[Slot], inputs: &[u32], outputs: &[u32]) {
-    // SAFETY: the step is an outstanding read of each input and the writer of each output.
-    unsafe {
-        for &slot in inputs {
-            slots[slot as usize].release();
-        }
-        for &slot in outputs {
-            slots[slot as usize].finish_write();
-        }
-    }
-}
 
 /// Whom a run answers to.
 pub(crate) enum Role {
@@ -221,7 +146,7 @@ impl Run {
     /// The step has started, holds no reference into the frame, and ends only this once.
     pub unsafe fn release(&self, inputs: &[u32], outputs: &[u32]) {
         // SAFETY: passed on to the caller.
-        unsafe { release(&self.frame.slots, inputs, outputs) }
+        unsafe { exec::release(&self.frame.slots, inputs, outputs) }
     }
 
     /// Fails the run with an op's error.
@@ -329,6 +254,9 @@ impl Run {
             self.fail_step(step, error);
         }
         self.note_end(step);
-        self.submit_items([Item::resume(step)]);
+        // SAFETY: passed on to the caller.
+        if Crossing::of(self.step(step)).is_none() || !unsafe { self.go_on_in_passing(step) } {
+            self.submit_items([Item::resume(step)]);
+        }
     }
 }

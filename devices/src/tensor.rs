@@ -234,6 +234,11 @@ impl Tensor {
         self.buffer.as_ref().and_then(|buffer| buffer.host_start().ok()).map_or(std::ptr::null(), |at| at.as_ptr())
     }
 
+    #[inline(always)]
+    pub(crate) fn owns_memory(&self) -> bool {
+        self.buffer.is_some() || self.shape.spilled()
+    }
+
     #[inline]
     fn host_start<T>(&self) -> Result<NonNull<T>, TensorError> {
         self.buffer.as_ref().map_or(Ok(NonNull::dangling()), |buffer| buffer.host_start().map(NonNull::cast))

@@ -2,6 +2,7 @@
 
 use std::any::{Any, type_name};
 use std::fmt;
+use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
 use crate::Tensor;
@@ -111,10 +112,14 @@ pub trait ValueInternals {
     fn as_tensor_mut(&mut self) -> Option<&mut Tensor>;
     /// Whether this holds a small Rust value that owns nothing, so that nobody can tell when it is dropped.
     fn is_plain(&self) -> bool;
+    /// Whether a `T` that is neither a tensor nor a `Value` is plain.
+    fn would_be_plain<T>() -> bool;
     /// Whether it is plain, and a clone shares it.
     fn is_shared_and_plain(&self) -> bool;
     /// Replaces the content. A plain value takes over the memory of an unshared one of its type.
-    fn set<T: Any + Send + Sync>(&mut self, value: T);
+    ///
+    /// If dropping the old content panics, the new is leaked.
+    fn set<T: Any + Send + Sync>(&mut self, value: ManuallyDrop<T>);
 }
 
 impl ValueInternals for Value {
@@ -138,23 +143,45 @@ impl ValueInternals for Value {
         matches!(self.0, Content::Object(_, true))
     }
 
+    #[inline(always)]
+    fn would_be_plain<T>() -> bool {
+        is_plain::<T>()
+    }
+
     #[inline]
     fn is_shared_and_plain(&self) -> bool {
         matches!(&self.0, Content::Object(object, true) if Arc::strong_count(object) > 1)
     }
 
     #[inline(always)]
-    fn set<T: Any + Send + Sync>(&mut self, value: T) {
+    fn set<T: Any + Send + Sync>(&mut self, value: ManuallyDrop<T>) {
         if const { is_plain::<T>() }
             && let Content::Object(object, true) = &mut self.0
             && let Some(old) = Arc::get_mut(object).and_then(|object| (object as &mut dyn Any).downcast_mut())
         {
-            *old = value;
-        } else if self.is_set() {
-            // An assignment would keep the new value on the stack while it drops the old, and stall on copying it.
-            drop(std::mem::replace(self, Value::new(value)));
-        } else {
-            std::mem::forget(std::mem::replace(self, Value::new(value)));
+            *old = ManuallyDrop::into_inner(value);
+            return;
+        }
+        if self.owns_memory() {
+            self.unset();
+        }
+        std::mem::forget(std::mem::replace(self, Value::new(ManuallyDrop::into_inner(value))));
+    }
+}
+
+impl Value {
+    #[inline(never)]
+    fn unset(&mut self) {
+        drop(std::mem::replace(self, Value::UNSET));
+    }
+
+    /// Whether dropping it does anything.
+    #[inline(always)]
+    fn owns_memory(&self) -> bool {
+        match &self.0 {
+            Content::Unset => false,
+            Content::Tensor(tensor) => tensor.owns_memory(),
+            Content::Object(..) => true,
         }
     }
 }

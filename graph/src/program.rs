@@ -139,6 +139,21 @@ impl Program {
         all.split_at(step.input_count as usize)
     }
 
+    /// A step, the slots that it reads, and those it writes.
+    ///
+    /// # Safety
+    /// The program has such a step, and is as the planner made it.
+    #[inline(always)]
+    pub unsafe fn step_with_slots(&self, index: u32) -> (&Step, &[u32], &[u32]) {
+        // SAFETY: passed on to the caller. The planner adds each step together with its lists.
+        unsafe {
+            let step = self.steps.get_unchecked(index as usize);
+            let (inputs, rest) =
+                self.slot_lists.get_unchecked(step.first_slot as usize..).split_at_unchecked(step.input_count as usize);
+            (step, inputs, rest.get_unchecked(..step.output_count as usize))
+        }
+    }
+
     #[inline]
     fn children(&self, task: &Task, kind: usize) -> &[u32] {
         &self.edges[task.children[kind] as usize..task.children[kind + 1] as usize]

@@ -2,12 +2,13 @@
 
 use std::any::{Any, type_name};
 use std::marker::PhantomData;
+use std::mem::ManuallyDrop;
 use std::ops::Deref;
 use std::time::Duration;
 
 use ringmail_devices::{DType, Element, Tensor, TensorInternals, Value, ValueInternals};
 
-use crate::exec::{Later, Slot};
+use crate::exec::{Counting, Later, Slot};
 use crate::{Host, OpError, OpResult, mix_seed};
 
 /// An op's inputs. Each error names the blob.
@@ -80,14 +81,20 @@ impl Inputs<'_> {
     }
 }
 
+pub(crate) const TRACKED: usize = 7;
+/// The op has further outputs, or finishes later.
+pub(crate) const UNUSUAL: u8 = 1 << TRACKED;
+
 /// What an op sees while it runs: its [`Inputs`], its outputs, and the engine's threads, memory and clock.
 pub struct OpContext<'a> {
     pub(crate) inputs: Inputs<'a>,
     pub(crate) outputs: &'a [u32],
     pub(crate) host: &'a dyn Host,
     pub(crate) op_index: u32,
-    /// A bit for each of the first 64 outputs that is set. Slots of later ones start empty, so they tell themselves.
-    pub(crate) written: u64,
+    pub(crate) counting: &'a Counting,
+    /// A bit for each of the first [`TRACKED`] outputs that is not yet set, and [`UNUSUAL`]. The slots of further
+    /// outputs start empty, so they tell themselves.
+    pub(crate) pending: u8,
     pub(crate) later: Option<Later>,
 }
 
@@ -111,8 +118,8 @@ impl OpContext<'_> {
     #[inline]
     pub fn alloc_output(&self, index: usize, dtype: DType, shape: &[usize]) -> OpResult<Tensor> {
         if let Some(&slot) = self.outputs.get(index)
-            && index < 64
-            && self.written >> index & 1 == 0
+            && index < TRACKED
+            && self.pending >> index & 1 == 1
         {
             // SAFETY: the op is the slot's writer, the context is not `Sync`, and no reference to an output escapes.
             let kept = unsafe { self.inputs.slots[slot as usize].get_mut() };
@@ -144,9 +151,15 @@ impl OpContext<'_> {
     #[inline(always)]
     pub fn set_output<T: Any + Send + Sync>(&mut self, index: usize, value: T) {
         if let Some(&slot) = self.outputs.get(index) {
+            // With nothing to drop on a panic, the value can stay in registers. Copying it from the stack would stall.
+            let value = ManuallyDrop::new(value);
+            let slot = &self.inputs.slots[slot as usize];
+            self.counting.note(slot, &*value);
+            if index < TRACKED {
+                self.pending &= !(1 << index);
+            }
             // SAFETY: the op is the slot's writer.
-            unsafe { self.inputs.slots[slot as usize].get_mut() }.set(value);
-            self.written |= 1u64.checked_shl(index as u32).unwrap_or(0);
+            unsafe { slot.get_mut() }.set(value);
         }
     }
 
@@ -155,6 +168,7 @@ impl OpContext<'_> {
     /// The future is dropped if the run fails or is cancelled. It should wait rather than compute.
     pub fn finish_later(&mut self, outputs: impl Future<Output = OpResult<Vec<Value>>> + Send + 'static) {
         self.later = Some(Box::pin(outputs));
+        self.pending |= UNUSUAL;
     }
 
     /// How many threads may work on the pieces of this op.

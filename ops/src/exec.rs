@@ -8,38 +8,80 @@ use ringmail_devices::cuda::Queue;
 use ringmail_devices::{Value, ValueInternals};
 use smallvec::SmallVec;
 
-pub use crate::slots::Slot;
+use crate::context::{TRACKED, UNUSUAL};
+pub use crate::slots::{Counting, Slot};
 use crate::{GpuContext, Host, Inputs, Locate, Op, OpContext, OpError, OpResult, PlannedOutput, ShapeContext};
 
 /// The outputs of an op that finishes later.
 pub type Later = Pin<Box<dyn Future<Output = OpResult<Vec<Value>>> + Send>>;
 
-/// Runs `op` from and into `slots`. It returns a future if the op finishes later. A panic passes through.
+/// Runs ops from and into a set of slots, one after another.
+pub struct Runner<'a>(OpContext<'a>);
+
+impl<'a> Runner<'a> {
+    /// `counting` goes with `slots`.
+    #[inline(always)]
+    pub fn new(slots: &'a [Slot], counting: &'a Counting, host: &'a dyn Host) -> Runner<'a> {
+        let inputs = Inputs { slots, indexes: &[] };
+        Runner(OpContext { inputs, outputs: &[], host, op_index: 0, counting, pending: 0, later: None })
+    }
+
+    /// Runs `op`. It returns a future if the op finishes later. A panic passes through. After that or an error, the
+    /// runner is of no more use.
+    ///
+    /// # Safety
+    /// The op is an outstanding read of each slot in `inputs` and the writer of each in `outputs`, under the rules of
+    /// [`Slot`]. No slot is in both lists.
+    #[inline(always)]
+    pub unsafe fn run(
+        &mut self,
+        op: &dyn Op,
+        index: u32,
+        inputs: &'a [u32],
+        outputs: &'a [u32],
+    ) -> OpResult<Option<Later>> {
+        const PENDING: [u8; TRACKED + 1] = [0, 1, 3, 7, 15, 31, 63, 127];
+        let cx = &mut self.0;
+        (cx.inputs.indexes, cx.outputs, cx.op_index) = (inputs, outputs, index);
+        cx.pending = PENDING.get(outputs.len()).copied().unwrap_or_else(|| {
+            // SAFETY: the op is their writer.
+            unsafe { empty_all(cx.slots, &outputs[TRACKED..]) };
+            UNUSUAL | PENDING[TRACKED]
+        });
+        op.run(cx)?;
+        if cx.pending == 0 { Ok(None) } else { self.look_closer(op) }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn look_closer(&mut self, op: &dyn Op) -> OpResult<Option<Later>> {
+        self.0.later.take().map_or_else(|| check_outputs(op, &self.0).map(|()| None), |later| Ok(Some(later)))
+    }
+
+    /// Ends the reads and writes of the op that has just run.
+    ///
+    /// # Safety
+    /// It has its outputs, and this is done only once.
+    #[inline(always)]
+    pub unsafe fn release(&self) {
+        if self.0.counting.is_on() {
+            // SAFETY: passed on to the caller.
+            unsafe { release(self.0.slots, self.0.indexes, self.0.outputs) }
+        }
+    }
+}
+
+/// Ends a step's reads and writes, freeing what nothing needs any more.
 ///
 /// # Safety
-/// The op is an outstanding read of each slot in `inputs` and the writer of each in `outputs`, under the rules of
-/// [`Slot`]. No slot is in both lists.
-#[inline(always)]
-pub unsafe fn run(
-    op: &dyn Op,
-    op_index: u32,
-    slots: &[Slot],
-    inputs: &[u32],
-    outputs: &[u32],
-    host: &dyn Host,
-) -> OpResult<Option<Later>> {
-    if outputs.len() > 64 {
-        // SAFETY: the op is their writer.
-        unsafe { empty_all(slots, &outputs[64..]) };
+/// The step is an outstanding read of each input and the writer of each output, and holds no reference to them.
+#[inline(never)]
+pub unsafe fn release(slots: &[Slot], inputs: &[u32], outputs: &[u32]) {
+    // SAFETY: passed on to the caller.
+    unsafe {
+        inputs.iter().for_each(|&slot| slots[slot as usize].release());
+        outputs.iter().for_each(|&slot| slots[slot as usize].finish_write());
     }
-    let mut cx =
-        OpContext { inputs: Inputs { slots, indexes: inputs }, outputs, host, op_index, written: 0, later: None };
-    op.run(&mut cx)?;
-    // An op sets its bit with a store of one byte, and a wider load would have to wait for that to reach the cache.
-    if cx.later.is_none() && (cx.written as u8).trailing_ones() as usize != outputs.len() {
-        check_outputs(op, &cx)?;
-    }
-    Ok(cx.later)
 }
 
 /// # Safety
@@ -51,12 +93,10 @@ unsafe fn empty_all(slots: &[Slot], indexes: &[u32]) {
     indexes.iter().for_each(|&slot| *unsafe { slots[slot as usize].get_mut() } = Value::UNSET);
 }
 
-#[cold]
-#[inline(never)]
 fn check_outputs(op: &dyn Op, cx: &OpContext<'_>) -> OpResult {
     for (index, &slot) in cx.outputs.iter().enumerate() {
         let written = match index {
-            ..64 => cx.written >> index & 1 == 1,
+            ..TRACKED => cx.pending >> index & 1 == 0,
             // SAFETY: the op is the slot's writer, and has returned.
             _ => unsafe { cx.slots[slot as usize].get() }.is_set(),
         };
@@ -86,7 +126,8 @@ pub fn start(op: &dyn Op, op_index: u32, inputs: &[Value], outputs: usize, host:
     let indexes: SmallVec<[u32; 8]> = (0..slots.len() as u32).collect();
     let (reads, writes) = indexes.split_at(inputs.len());
     // SAFETY: the slots are this function's own, and the two lists are disjoint.
-    Ok(match unsafe { run(op, op_index, &slots, reads, writes, host) }? {
+    let later = unsafe { Runner::new(&slots, &Counting::default(), host).run(op, op_index, reads, writes) }?;
+    Ok(match later {
         Some(later) => Started::Later(later),
         None => Started::Done(slots.drain(inputs.len()..).map(Slot::into_value).collect()),
     })

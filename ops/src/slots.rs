@@ -8,12 +8,14 @@
 //!
 //! Small tensors and plain Rust values skip 2 and 3: they stay in the slot, and its writer reuses their memory in the
 //! next run. That keeps atomic counts and allocation out of nets of tiny ops. All reads see the same value, so they
-//! agree on which it is.
+//! agree on which it is. Until a frame has held any other value, its steps need not release their slots at all: see
+//! [`Counting`].
 
+use std::any::Any;
 use std::cell::UnsafeCell;
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
-use ringmail_devices::{TensorInternals, Value, ValueInternals};
+use ringmail_devices::{Tensor, TensorInternals, Value, ValueInternals};
 
 /// The largest tensor that stays in its slot between runs.
 const KEPT_BYTES: usize = 1024;
@@ -34,6 +36,35 @@ fn is_kept(value: &Value) -> bool {
     match value.as_tensor() {
         Some(tensor) => tensor.is_within(KEPT_BYTES),
         None => !value.is_set() || value.is_plain(),
+    }
+}
+
+/// Whether any of a set of slots has ever held a value whose reads are counted.
+///
+/// A value's writer comes before its readers, so each of them sees what the writer noted here.
+#[derive(Default)]
+pub struct Counting(AtomicBool);
+
+impl Counting {
+    /// Whether steps must call [`Slot::release`] and [`Slot::finish_write`].
+    #[inline(always)]
+    pub fn is_on(&self) -> bool {
+        self.0.load(Ordering::Relaxed)
+    }
+
+    /// Call before `value` is put in `slot`.
+    #[inline(always)]
+    pub fn note<T: Any>(&self, slot: &Slot, value: &T) {
+        let value = value as &dyn Any;
+        let stays = match (value.downcast_ref::<Tensor>(), value.downcast_ref()) {
+            (Some(tensor), _) => tensor.is_within(KEPT_BYTES),
+            (_, Some(value)) => is_kept(value),
+            _ => Value::would_be_plain::<T>(),
+        };
+        // Looking first keeps the line shared between cores.
+        if !stays && !self.is_on() && slot.reads != Slot::PINNED {
+            self.0.store(true, Ordering::Relaxed);
+        }
     }
 }
 

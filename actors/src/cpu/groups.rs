@@ -10,7 +10,7 @@ use ringmail_ops::exec::contain_panic;
 
 use super::Item;
 use super::schedule::Group;
-use super::steps::{self, Rest};
+use super::steps::{self, Rest, Stepper};
 use super::threads::PoolHost;
 use crate::run::Run;
 
@@ -79,9 +79,10 @@ pub(super) fn walk(run: &Arc<Run>, start: u32, host: &PoolHost<'_>) -> Next {
 #[inline(never)]
 unsafe fn take_steps(run: &Arc<Run>, walk: &Walk<'_>, positions: std::ops::Range<u32>, host: &PoolHost<'_>) -> Halt {
     let steps = &run.pace.schedule.walked[positions.start as usize..positions.end as usize];
-    let (program, slots, must_make_way) = (&*run.program, &*run.frame.slots, host.worker.watch_urgent_work());
+    let ((stepper, mut runner), must_make_way) = (Stepper::new(run, host), host.worker.watch_urgent_work());
+    let control = host.control;
     for (position, &step) in (positions.start..).zip(steps) {
-        if host.control.is_stopped() {
+        if control.is_stopped() {
             break;
         }
         if !walk.advance(position) {
@@ -89,10 +90,13 @@ unsafe fn take_steps(run: &Arc<Run>, walk: &Walk<'_>, positions: std::ops::Range
         }
         // SAFETY: passed on to the caller. The walk has not been taken at an earlier position.
         unsafe {
-            match steps::take(run, program, slots, step, host) {
+            match stepper.take(&mut runner, step) {
                 None => {}
                 Some(rest) if rest.is_wait() => return Halt::Waits(rest),
-                Some(failure) => _ = steps::settle(run, step, *failure),
+                Some(failure) => {
+                    steps::settle(run, step, *failure);
+                    break;
+                }
             }
         }
         if must_make_way() && !run.is_urgent {

@@ -3,7 +3,9 @@
 mod futures;
 mod gate;
 mod groups;
+mod in_passing;
 mod prefetch;
+mod race;
 mod ranked;
 mod schedule;
 mod steps;
@@ -124,7 +126,7 @@ impl Workers {
 impl Run {
     #[inline]
     fn counter(&self, edge: &Edge) -> &Countdown {
-        &self.frame.releases[edge.task as usize]
+        self.frame.counter(edge.task)
     }
 
     fn lane(&self, ordinary: Lane) -> Lane {
@@ -216,7 +218,7 @@ impl Behavior for CpuActor {
         match message {
             CpuMessage::Start(run) => run.submit_in(Lane::Fresh, roots(&run)),
             CpuMessage::Launch { run, task, fences } => after_fences(run, &fences, move |run| {
-                if run.frame.releases[task as usize].arrive(run.task(task).waits) {
+                if run.frame.counter(task).arrive(run.task(task).waits) {
                     run.submit_items([Item::task(task)]);
                 }
             }),

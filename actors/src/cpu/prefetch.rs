@@ -28,7 +28,9 @@ pub(super) fn prefetch(run: &Run, task: u32, step: u32) {
     const MOST: usize = 4;
     let Some(step) = run.program.steps.get(step as usize) else { return };
     let (inputs, outputs) = run.program.slots_of(step);
-    inputs.iter().take(MOST).for_each(|&slot| for_reading(&run.frame.slots[slot as usize]));
+    if run.frame.counts_reads() {
+        inputs.iter().take(MOST).for_each(|&slot| for_writing(&run.frame.slots[slot as usize]));
+    }
     outputs.iter().take(MOST).for_each(|&slot| for_writing(&run.frame.slots[slot as usize]));
     for edge in run.pace.schedule.edges(task).iter().take(MOST) {
         for_writing(run.counter(edge));

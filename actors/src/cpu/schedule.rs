@@ -287,7 +287,8 @@ impl<'a> Weighed<'a> {
             schedule.groups[number].exits = exits.collect();
         }
         let units = leaders.len() - members.iter().map(|members| members.len() - 1).sum::<usize>();
-        schedule.is_ranked = units > 2 && self.total >= RANKED_TASK * units as f64;
+        schedule.is_ranked =
+            units > 2 && self.total >= (RANKED_TASK + ringmail_devices::pool::knob(3) as f64) * units as f64;
         schedule
     }
 

@@ -13,7 +13,7 @@ use ringmail_devices::{Failure, Value};
 use ringmail_graph::interpret::branch_taken;
 use ringmail_graph::plan::hosts::Crossing;
 use ringmail_graph::program::{Program, StepAction};
-use ringmail_ops::exec::{self, Later, Slot, contain_panic};
+use ringmail_ops::exec::{Later, Runner, contain_panic};
 use ringmail_ops::{Host, OpError, OpResult};
 
 use super::threads::PoolHost;
@@ -22,7 +22,7 @@ use crate::gpu::GpuMessage;
 use crate::hook::Queued;
 use crate::inside::Inside;
 use crate::remote::poll_in_place;
-use crate::run::{Run, release};
+use crate::run::Run;
 use crate::scheduler::{Fences, SchedulerMessage};
 
 /// What is left of a step once the worker has done its part. An ordinary op leaves nothing.
@@ -41,30 +41,40 @@ impl Rest {
     }
 }
 
-/// Begins a step, and ends it unless it leaves something. `program` and `slots` are the run's, which a loop loads once.
-///
-/// # Safety
-/// As for [`begin`].
-#[inline(always)]
-pub(super) unsafe fn take(
-    run: &Run,
-    program: &Program,
-    slots: &[Slot],
-    index: u32,
-    host: &PoolHost<'_>,
-) -> Option<Box<Rest>> {
-    let step = &program.steps[index as usize];
-    // SAFETY: as in `begin_plain` and `end`.
-    unsafe {
-        let (StepAction::Op(op), false) = (&step.action, run.is_watched) else { return take_slowly(run, index, host) };
-        let (inputs, outputs) = program.slots_of(step);
-        match exec::run(op.as_ref(), step.origin, slots, inputs, outputs, host) {
-            Ok(None) => release(slots, inputs, outputs),
-            Ok(Some(later)) => return Some(Box::new(Rest::Future(later))),
-            Err(error) => return Some(Box::new(Rest::OpFailed(error))),
-        }
+/// Takes steps of one run on one of the pool's threads. It holds what a loop over them should load only once.
+pub(super) struct Stepper<'a> {
+    run: &'a Run,
+    program: &'a Program,
+    host: &'a PoolHost<'a>,
+    is_watched: bool,
+}
+
+impl<'a> Stepper<'a> {
+    #[inline(always)]
+    pub fn new(run: &'a Run, host: &'a PoolHost<'a>) -> (Stepper<'a>, Runner<'a>) {
+        (Stepper { run, program: &run.program, host, is_watched: run.is_watched }, run.frame.runner(host))
     }
-    None
+
+    /// Begins a step, and ends it unless it leaves something.
+    ///
+    /// # Safety
+    /// As for [`begin`]. The runner came with the stepper.
+    #[inline(always)]
+    pub unsafe fn take(&self, runner: &mut Runner<'a>, index: u32) -> Option<Box<Rest>> {
+        // SAFETY: as in `begin_plain` and `end`. A step that has been released is one of the program's.
+        unsafe {
+            let (step, inputs, outputs) = self.program.step_with_slots(index);
+            let (StepAction::Op(op), false) = (&step.action, self.is_watched) else {
+                return take_slowly(self.run, index, self.host);
+            };
+            match runner.run(op.as_ref(), step.origin, inputs, outputs) {
+                Ok(None) => runner.release(),
+                Ok(Some(later)) => return Some(Box::new(Rest::Future(later))),
+                Err(error) => return Some(Box::new(Rest::OpFailed(error))),
+            }
+        }
+        None
+    }
 }
 
 /// # Safety
@@ -133,7 +143,7 @@ unsafe fn begin_plain(run: &Run, index: u32, host: &dyn Host) -> Option<Rest> {
     let (inputs, outputs) = run.program.slots_of(step);
     // SAFETY: the plan makes the step a read of its inputs and the only writer of its outputs, which are other
     // versions, and all the writers that it waits for have ended.
-    match unsafe { exec::run(op.as_ref(), step.origin, &run.frame.slots, inputs, outputs, host) } {
+    match unsafe { run.frame.runner(host).run(op.as_ref(), step.origin, inputs, outputs) } {
         Ok(later) => later.map(Rest::Future),
         Err(error) => Some(Rest::OpFailed(error)),
     }

@@ -11,6 +11,7 @@ use ringmail_ops::exec::contain_panic;
 
 use super::groups::{self, Next};
 use super::prefetch::prefetch;
+use super::steps::Stepper;
 use super::{Item, Start, steps};
 use crate::control::Control;
 use crate::inside::Inside;
@@ -145,15 +146,16 @@ fn run_items(run: &Arc<Run>, first: Item, host: &PoolHost<'_>, in_step: &Cell<Op
 /// Takes a task from the step `first` to its end or to a step that waits. Returns an item that became ready.
 #[inline(always)]
 fn run_task(run: &Arc<Run>, task: u32, first: u32, host: &PoolHost<'_>, in_step: &Cell<Option<u32>>) -> Option<Item> {
-    let (program, slots, must_make_way) = (&*run.program, &*run.frame.slots, host.worker.watch_urgent_work());
-    for step in first..program.tasks[task as usize].steps.end {
-        if host.control.is_stopped() {
+    let ((stepper, mut runner), must_make_way) = (Stepper::new(run, host), host.worker.watch_urgent_work());
+    let control = host.control;
+    for step in first..run.task(task).steps.end {
+        if control.is_stopped() {
             break;
         }
         in_step.set(Some(step));
         // SAFETY: an item is submitted once, when its task is released or its step has stopped waiting, and this loop
         // takes each later step once, in order.
-        if let Some(rest) = unsafe { steps::take(run, program, slots, step, host) } {
+        if let Some(rest) = unsafe { stepper.take(&mut runner, step) } {
             in_step.set(None);
             // SAFETY: the step has begun, and is left alone if it waits.
             if unsafe { steps::settle(run, step, *rest) } {

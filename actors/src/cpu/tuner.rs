@@ -14,6 +14,7 @@ use parking_lot::Mutex;
 use ringmail_graph::program::Program;
 
 use super::Workers;
+use super::race::{Heat, Race};
 use super::schedule::{Schedule, Weighed};
 use crate::costs::{Costs, OpCost};
 use crate::run::Run;
@@ -27,14 +28,10 @@ const TIMING_OVERHEAD: f64 = 100.0;
 const JITTER: f64 = 20.0;
 /// The share of all time that timing may take.
 const TIMING_SHARE: f64 = 0.005;
-/// The fewest and most runs between two that are timed, or two races.
+/// The fewest and most runs between two that are timed.
 const REST: (u64, u64) = (8, 4096);
 /// How many runs are timed in a row at the start, and at most after a surprise.
 const TIMED_IN_A_ROW: u32 = 3;
-/// The runs that each side of a race gets. Its best counts.
-const HEATS: u64 = 5;
-/// The runs between the first race and the next. It doubles each time.
-const FIRST_RACE_REST: u64 = 64;
 /// An op that holds up its group again within this many runs is taken to block.
 const REPEAT_WITHIN: u64 = 64;
 /// For how many runs it then keeps groups apart.
@@ -43,16 +40,6 @@ const KEPT_APART: u64 = 2048;
 /// What a timing of nothing gives.
 static CLOCK_OVERHEAD: LazyLock<Duration> =
     LazyLock::new(|| (0..32).map(|_| Instant::now().elapsed()).min().unwrap_or_default());
-
-struct Race {
-    rival: Arc<Schedule>,
-    /// The number of its first run.
-    start: u64,
-    rest: u64,
-    ended: u64,
-    /// Of the current schedule and of the rival.
-    best: [Duration; 2],
-}
 
 struct State {
     runs: u64,
@@ -88,7 +75,7 @@ pub(crate) struct Tuner {
 enum Duty {
     None,
     Time,
-    Race { start: u64, side: usize, began: Instant },
+    Race(Heat, Instant),
 }
 
 /// One run's schedule, and what the run finds out for the tuner.
@@ -135,14 +122,10 @@ impl Tuner {
         let state = &mut *guard;
         let number = state.runs;
         state.runs += 1;
-        let heat = state.race.as_ref().filter(|race| (race.start..race.start + 2 * HEATS).contains(&number));
+        let heat = state.race.as_mut().and_then(|race| Some((race.begin_heat(number)?, &race.rival)));
         let (schedule, duty) = match heat {
-            Some(race) => {
-                let side = usize::from(number >= race.start + HEATS);
-                (
-                    [&state.current, &race.rival][side].clone(),
-                    Duty::Race { start: race.start, side, began: Instant::now() },
-                )
+            Some((heat, rival)) => {
+                (if heat.is_rival { rival } else { &state.current }.clone(), Duty::Race(heat, Instant::now()))
             }
             None if state.next_timed.take_if(|next| *next <= number).is_some() => (state.current.clone(), Duty::Time),
             None => (state.current.clone(), Duty::None),
@@ -181,11 +164,15 @@ impl Tuner {
         let (current, rival) =
             if may_group { weighed.best(self.workers, may_race) } else { (weighed.ungrouped(), None) };
         let mut state = self.state.lock();
-        let start = state.runs;
-        let race =
-            |rival| Race { rival: Arc::new(rival), start, rest: FIRST_RACE_REST, ended: 0, best: [Duration::MAX; 2] };
-        let _outdated = (std::mem::replace(&mut state.current, Arc::new(current)), state.race.take());
-        state.race = rival.map(race);
+        // The kind of schedule that has been winning goes on until it is beaten.
+        let is_upset = state.race.as_ref().is_some_and(|race| race.is_upset);
+        let (current, rival) = match rival {
+            Some(rival) if is_upset => (rival, Some(current)),
+            rival => (current, rival),
+        };
+        let race = rival.map(|rival| Race::new(Arc::new(rival), is_upset, state.runs));
+        let _outdated =
+            (std::mem::replace(&mut state.current, Arc::new(current)), std::mem::replace(&mut state.race, race));
         drop(state);
     }
 
@@ -220,18 +207,9 @@ impl Tuner {
         state.next_timed = Some(state.runs + rest);
     }
 
-    fn end_heat(&self, start: u64, side: usize, time: Duration) {
+    fn end_heat(&self, heat: Heat, time: Duration) {
         let State { runs, current, race, .. } = &mut *self.state.lock();
-        let Some(race) = race.as_mut().filter(|race| race.start == start) else { return };
-        race.best[side] = race.best[side].min(time);
-        race.ended += 1;
-        if race.ended >= 2 * HEATS {
-            if race.best[1] < race.best[0] {
-                std::mem::swap(current, &mut race.rival);
-            }
-            (race.start, race.ended, race.best) = (*runs + race.rest, 0, [Duration::MAX; 2]);
-            race.rest = (2 * race.rest).min(REST.1);
-        }
+        race.iter_mut().for_each(|race| race.end_heat(heat, time, current, *runs));
     }
 }
 
@@ -253,12 +231,8 @@ impl Pace {
     pub fn end(&self, run: &Run) {
         match (&self.duty, &run.shared.workers) {
             (Duty::None, _) => {}
-            (&Duty::Race { start, side, began }, _) => {
-                self.tuner.end_heat(
-                    start,
-                    side,
-                    if run.control.is_stopped() { Duration::MAX } else { began.elapsed() },
-                );
+            (&Duty::Race(heat, began), _) => {
+                self.tuner.end_heat(heat, if run.control.is_stopped() { Duration::MAX } else { began.elapsed() });
             }
             // This may be an actor's thread, which must not compute.
             (Duty::Time, Workers::Threads(pool)) if !run.program.cpu_only => {

@@ -8,8 +8,8 @@
 //! | `client` | A split net's parts, weights and runs on its workers |
 //! | `worker` | Parts, weights, state and runs on behalf of clients |
 //!
-//! The handlers here run on whichever thread brings them a frame, so that a hop wakes one pool worker and nothing
-//! else. Like an actor's, they neither block nor compute.
+//! The handlers here run on whichever thread brings them a frame, so that a hop wakes at most one pool
+//! worker. Like an actor's, they neither block nor compute.
 
 mod arrivals;
 mod client;

@@ -27,6 +27,14 @@ const SEARCH_TIME: Duration = Duration::from_micros(150);
 /// How many times a searcher looks for pieces between looks at the queues, which slow the queues' owners down.
 const PIECE_POLLS: usize = 32;
 
+/// TEMPORARY
+pub fn knob(i: usize) -> u64 {
+    static K: std::sync::LazyLock<Vec<u64>> = std::sync::LazyLock::new(|| {
+        (0..10).map(|i| std::env::var(format!("K{i}")).map_or(0, |v| v.parse().unwrap())).collect()
+    });
+    K[i]
+}
+
 /// Something whose numbered items the pool runs.
 ///
 /// # Safety
@@ -192,29 +200,36 @@ impl<W: Work> Pool<W> {
         mut items: impl DoubleEndedIterator<Item = u32> + ExactSizeIterator,
         is_done: impl Fn() -> bool,
     ) {
-        let shared = &*self.shared;
         let Some(first) = items.next() else { return };
-        let Some(seat) = shared.seats.take_as_guest() else {
-            return self.inject(work, lane, [first].into_iter().chain(items));
-        };
-        let worker = Worker { shared, seat, current: Cell::new(Arc::as_ptr(work)) };
-        if items.len() > 0 {
-            items.rev().for_each(|item| worker.push(item));
-            worker.publish(work);
-        }
-        W::run(work, first, &worker);
-        while !is_done() && (lane == Lane::Urgent || !worker.has_urgent_work()) {
-            match worker.seat.queue.pop().map(Found::Job).or_else(|| worker.search_as_guest(&is_done)) {
-                Some(Found::Job(job)) if job.work == Arc::as_ptr(work) => W::run(work, job.item, &worker),
-                Some(Found::Pieces(owner)) => worker.work_on_pieces(owner),
-                Some(Found::Job(job)) => {
-                    worker.seat.queue.push(job);
-                    break;
-                }
-                Some(Found::Chore(_)) | None => break,
+        let has_joined = self.as_guest(work, |worker| {
+            if items.len() > 0 {
+                items.by_ref().rev().for_each(|item| worker.push(item));
+                worker.publish(work);
             }
+            W::run(work, first, worker);
+            while !is_done() && (lane == Lane::Urgent || !worker.has_urgent_work()) {
+                match worker.seat.queue.pop().map(Found::Job).or_else(|| worker.search_as_guest(&is_done)) {
+                    Some(Found::Job(job)) if job.work == Arc::as_ptr(work) => W::run(work, job.item, worker),
+                    Some(Found::Pieces(owner)) => worker.work_on_pieces(owner),
+                    Some(Found::Job(job)) => return worker.seat.queue.push(job),
+                    Some(Found::Chore(_)) | None => return,
+                }
+            }
+        });
+        if !has_joined {
+            self.inject(work, lane, [first].into_iter().chain(items));
         }
+    }
+
+    /// Calls `duty`, which must not panic, on this thread in a worker's place. Returns `false` if no seat is free.
+    #[inline]
+    pub fn as_guest(&self, work: &Arc<W>, duty: impl FnOnce(&Worker<'_, W>)) -> bool {
+        let shared = &*self.shared;
+        let Some(seat) = shared.seats.take_as_guest() else { return false };
+        let worker = Worker { shared, seat, current: Cell::new(Arc::as_ptr(work)) };
+        duty(&worker);
         shared.seats.leave(worker.seat, false, || shared.has_work());
+        true
     }
 
     /// Ends the threads once they run out of work, and waits for them.
@@ -405,10 +420,14 @@ impl<W: Work> Worker<'_, W> {
             if let Some(found) = find().or_else(|| self.find_pieces(only_work)) {
                 return Some(found);
             }
-            if started.get_or_insert_with(Instant::now).elapsed() > SEARCH_TIME {
+            let searched = started.get_or_insert_with(Instant::now).elapsed();
+            if searched > if knob(2) > 0 { Duration::from_micros(knob(2)) } else { SEARCH_TIME } {
                 return None;
             }
-            for _ in 0..PIECE_POLLS {
+            if knob(0) > 0 && searched.as_micros() as u64 + 1 >= knob(0) {
+                std::thread::yield_now();
+            }
+            for _ in 0..if knob(1) > 0 { knob(1) as usize } else { PIECE_POLLS } {
                 if gives_up() {
                     return None;
                 }

@@ -26,7 +26,7 @@ use crate::sync::{Condvar, Mutex, MutexGuard};
 /// How often the lookout glances.
 const TICK: Duration = Duration::from_millis(1);
 /// How many ticks with no walk send it off duty. Calling it back costs a walker some microseconds.
-const QUIET_TICKS: u32 = 50;
+const QUIET_TICKS: u32 = 10;
 /// The position between walks.
 const CLOSED: u32 = u32::MAX;
 

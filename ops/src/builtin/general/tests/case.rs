@@ -171,7 +171,10 @@ impl Case {
         let indexes: Vec<u32> = (0..slots.len() as u32).collect();
         let (reads, writes) = indexes.split_at(self.inputs.len());
         // SAFETY: the slots are this function's own, and the two lists are disjoint.
-        unsafe { exec::run(&*self.create().unwrap().0, 0, &slots, reads, writes, &host) }.unwrap();
+        unsafe {
+            exec::Runner::new(&slots, &Default::default(), &host).run(&*self.create().unwrap().0, 0, reads, writes)
+        }
+        .unwrap();
         let mut values: Outputs = slots.into_iter().map(|slot| slot.into_value().as_tensor().cloned()).collect();
         (values.split_off(reads.len()), values.contains(&None))
     }

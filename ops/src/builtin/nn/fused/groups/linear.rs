@@ -219,11 +219,9 @@ impl LinearParts {
         let (team, left, out) = (Team::of(cx), cx.slice(0)?, result.as_mut_slice()?);
         charge_sums(cx, out.len(), plan.sizes.depth);
         match self.panels(cx).filter(|_| is_packed) {
-            Some(weights) => linear::multiply(
-                team,
-                left,
-                &[Layer { weights, finish, gate: then.gate, out: SharedOut::new(out) }],
-            )?,
+            Some(weights) => {
+                linear::multiply(team, left, &[Layer { weights, finish, gate: then.gate, out: SharedOut::new(out) }])?
+            }
             None if then.bias.is_some() => {
                 let (a, b) = plan.pair([left, cx.slice(self.right)?], 0);
                 matmul::multiply(team, a, b, None, finish, out)?;

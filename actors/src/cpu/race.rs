@@ -1,0 +1,106 @@
+//! Settles by trial which of two schedules is faster, and looks again at longer and longer intervals.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use smallvec::SmallVec;
+
+use super::schedule::Schedule;
+
+/// The runs that each side gets, in a row. The median counts, as the first finds other caches warm.
+const HEATS: usize = 5;
+/// After this many runs, a rival whose best is this many times slower gets no more.
+const HOPELESS: [(usize, f64); 2] = [(1, 3.0), (2, 1.4)];
+/// A rival must be this much faster to take over.
+const MARGIN: f64 = 0.98;
+/// The fewest and most runs between two races.
+const REST: (u64, u64) = (64, 8192);
+
+/// One timed run of a race.
+#[derive(Clone, Copy)]
+pub(super) struct Heat {
+    /// The race's `start`, by which a heat that ends after its race is told apart.
+    race: u64,
+    pub is_rival: bool,
+}
+
+pub(super) struct Race {
+    pub rival: Arc<Schedule>,
+    /// Whether the two have changed places an odd number of times.
+    pub is_upset: bool,
+    /// The number of its first run.
+    start: u64,
+    rest: u64,
+    begun: usize,
+    /// In seconds, of the current schedule and of the rival.
+    times: [SmallVec<[f64; HEATS]>; 2],
+}
+
+fn median(times: &mut [f64]) -> f64 {
+    *times.select_nth_unstable_by(times.len() / 2, f64::total_cmp).1
+}
+
+impl Race {
+    pub fn new(rival: Arc<Schedule>, is_upset: bool, start: u64) -> Race {
+        Race { rival, is_upset, start, rest: REST.0, begun: 0, times: Default::default() }
+    }
+
+    /// The heat that the run with this number is, if any.
+    #[inline]
+    pub fn begin_heat(&mut self, number: u64) -> Option<Heat> {
+        (number >= self.start && self.begun < 2 * HEATS).then(|| {
+            self.begun += 1;
+            Heat { race: self.start, is_rival: self.begun > HEATS }
+        })
+    }
+
+    /// Notes a heat's time. If that decides the race, the winner goes in `current`. `runs` have begun so far.
+    pub fn end_heat(&mut self, heat: Heat, time: Duration, current: &mut Arc<Schedule>, runs: u64) {
+        if heat.race != self.start {
+            return;
+        }
+        self.times[usize::from(heat.is_rival)].push(time.as_secs_f64());
+        let [own, rival] = &mut self.times;
+        if own.len() < HEATS {
+            return;
+        }
+        let (own, best) = (median(own), rival.iter().copied().fold(f64::INFINITY, f64::min));
+        let is_hopeless = HOPELESS.iter().any(|&(heats, factor)| rival.len() >= heats && best > factor * own);
+        if !is_hopeless && rival.len() < HEATS {
+            return;
+        }
+        if median(rival) < MARGIN * own {
+            std::mem::swap(current, &mut self.rival);
+            self.is_upset ^= true;
+        }
+        self.rest = (self.rest * if is_hopeless { 4 } else { 2 }).min(REST.1);
+        (self.start, self.begun, self.times) = (runs + self.rest / 2, 0, Default::default());
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Races with these microseconds for each side in turn. Gives whether the rival won, and how many runs it had.
+    fn outcome(own: [u64; HEATS], rival: [u64; HEATS]) -> (bool, usize) {
+        let (mut current, mut race) = (Arc::default(), Race::new(Arc::default(), false, 0));
+        let (challenger, mut runs) = (race.rival.clone(), 0);
+        while let Some(heat) = race.begin_heat(runs as u64) {
+            let time = if heat.is_rival { rival } else { own }[runs % HEATS];
+            runs += 1;
+            race.end_heat(heat, Duration::from_micros(time), &mut current, runs as u64);
+        }
+        assert_eq!(Arc::ptr_eq(&current, &challenger), race.is_upset);
+        (race.is_upset, runs - HEATS)
+    }
+
+    #[test]
+    fn the_usual_time_wins_and_a_hopeless_rival_is_cut_short() {
+        assert_eq!(outcome([100; 5], [250, 60, 60, 300, 60]), (true, 5));
+        assert_eq!(outcome([100; 5], [130, 60, 130, 60, 130]), (false, 5));
+        assert_eq!(outcome([100; 5], [99; 5]), (false, 5));
+        assert_eq!(outcome([100; 5], [150; 5]), (false, 2));
+        assert_eq!(outcome([900, 100, 100, 100, 900], [400; 5]), (false, 1));
+    }
+}
