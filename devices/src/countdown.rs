@@ -19,10 +19,8 @@ impl Countdown {
         if expected == count {
             return true;
         }
-        // Whoever finds all the others counted need not count itself, which saves a locked instruction.
-        // Acquire pairs with the others' Release: their writes to blobs must be seen by the task they release.
-        let last = self.0.load(Ordering::Acquire) + count == expected
-            || self.0.fetch_add(count, Ordering::AcqRel) + count == expected;
+        // AcqRel: the others' writes to blobs must be seen by the task that they release.
+        let last = self.0.fetch_add(count, Ordering::AcqRel) + count == expected;
         if last {
             // The next round starts only after this one's task has run, which orders it after this store.
             self.0.store(0, Ordering::Relaxed);

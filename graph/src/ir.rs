@@ -6,6 +6,8 @@ use ringmail_devices::Device;
 use ringmail_ops::{Op, Schema};
 use smallvec::SmallVec;
 
+use crate::Name;
+
 /// An index into [`Ir::versions`].
 pub type VersionId = u32;
 /// An index into [`Ir::nodes`].
@@ -17,7 +19,7 @@ pub type Ids = SmallVec<[u32; 4]>;
 #[derive(Clone, Debug)]
 pub struct Version {
     /// The blob's name.
-    pub name: Arc<str>,
+    pub name: Name,
     /// Whether it is needed after the ops have run: fetched, persisted, or the result of a branch.
     pub kept: bool,
     /// Whether it comes from outside and stays the same from run to run, until someone swaps it: a weight.
@@ -83,7 +85,7 @@ pub struct Ir {
 
 impl Ir {
     /// Adds a version that is neither kept nor constant.
-    pub fn add_version(&mut self, name: Arc<str>) -> VersionId {
+    pub fn add_version(&mut self, name: Name) -> VersionId {
         self.versions.push(Version { name, kept: false, constant: false });
         self.versions.len() as VersionId - 1
     }

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use ringmail_devices::{Device, DeviceInternals, ErrorKind, Failure};
 use ringmail_ops::{Op, OpError, OpErrorInternals, Schema};
 
-use crate::Net;
 use crate::ir::Ids;
+use crate::{Name, Net};
 
 /// What a step does.
 pub enum StepAction {
@@ -98,7 +98,7 @@ pub struct Folded {
 /// One blob version's place in a frame.
 pub struct SlotInfo {
     /// The blob's name.
-    pub name: Arc<str>,
+    pub name: Name,
     /// How many reads free it, or [`Slot::PINNED`](ringmail_ops::exec::Slot::PINNED).
     pub reads: u32,
 }
@@ -113,6 +113,8 @@ pub struct Program {
     pub steps: Vec<Step>,
     /// More about each step.
     pub details: Vec<StepDetails>,
+    /// The steps in the order of the net. Their ops and slots lie in memory in that order.
+    pub listed: Vec<u32>,
     /// The tasks. Each waits only for earlier ones.
     pub tasks: Vec<Task>,
     /// The CPU tasks that wait for nothing.

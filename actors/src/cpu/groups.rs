@@ -3,6 +3,7 @@
 //! Breaking up leaves the run as if the group's tasks had run on their own so far. It is done once, by the walker or by
 //! the pool's lookout, and the walker then goes on with the one task it was at.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use ringmail_devices::pool::Walk;
@@ -41,7 +42,10 @@ pub(super) fn walk(run: &Arc<Run>, start: u32, host: &PoolHost<'_>) -> Next {
     let group = run.pace.schedule.group(task_at(run, start));
     let walk = worker.begin_walk(start, group.cost, run.pace.tuner.workers > 1);
     // SAFETY: the group is ready, its steps before `start` have ended, and this is the only walk over the others.
-    let halt = contain_panic(|| Ok(unsafe { take_steps(run, &walk, start..group.positions.end, host) }));
+    let halt = contain_panic(|| unsafe {
+        let take_steps = if walk.is_light() && !run.is_watched { take_steps::<true> } else { take_steps::<false> };
+        Ok(take_steps(run, &walk, start..group.positions.end, host))
+    });
     let position = walk.position();
     let halt = halt.unwrap_or_else(|error| {
         run.fail_step(walked[position as usize], error);
@@ -74,13 +78,21 @@ pub(super) fn walk(run: &Arc<Run>, start: u32, host: &PoolHost<'_>) -> Next {
     }
 }
 
+/// `IS_PLAIN` says that the walk is light and the run is not watched, which the loop then need not ask.
+///
 /// # Safety
 /// Each of these steps may begin once those before it have ended, and nothing else begins them unless the walk is taken.
 #[inline(never)]
-unsafe fn take_steps(run: &Arc<Run>, walk: &Walk<'_>, positions: std::ops::Range<u32>, host: &PoolHost<'_>) -> Halt {
+unsafe fn take_steps<const IS_PLAIN: bool>(
+    run: &Arc<Run>,
+    walk: &Walk<'_>,
+    positions: std::ops::Range<u32>,
+    host: &PoolHost<'_>,
+) -> Halt {
     let steps = &run.pace.schedule.walked[positions.start as usize..positions.end as usize];
     let ((stepper, mut runner), must_make_way) = (Stepper::new(run, host), host.worker.watch_urgent_work());
-    let control = host.control;
+    let (control, stepper) = (host.control, if IS_PLAIN { stepper.unwatched() } else { stepper });
+    let walk = if IS_PLAIN { walk.as_light() } else { *walk };
     for (position, &step) in (positions.start..).zip(steps) {
         if control.is_stopped() {
             break;
@@ -120,24 +132,26 @@ fn leave(run: &Arc<Run>, group: &Group, host: &PoolHost<'_>) -> Next {
     next.map_or(Next::Nothing, Next::Item)
 }
 
-/// Breaks up the group whose walker keeps the task at `position`: ends the tasks before it, and frees those after it.
+/// Breaks up the group whose walker keeps the task at `position`: ends the tasks that are done, and frees the rest.
 pub(super) fn break_up(run: &Arc<Run>, position: u32) {
     let (schedule, kept) = (&*run.pace.schedule, task_at(run, position));
-    let (mut ready, mut endings, mut previous) = (Vec::new(), 0, None);
-    for member in schedule.group(kept).positions.clone().map(|position| task_at(run, position)) {
-        if previous.replace(member) == Some(member) {
+    let positions = schedule.group(kept).positions.clone();
+    let step_at = |position: u32| schedule.walked[position as usize];
+    // For each member that has begun, the latest step that the walk has reached.
+    let reached: BTreeMap<u32, u32> = (positions.start..=position).map(|at| (task_at(run, at), step_at(at))).collect();
+    let (mut ready, mut endings) = (Vec::new(), 0);
+    for (&member, &step) in reached.iter().filter(|&(&member, _)| member != kept) {
+        if step + 1 < run.task(member).steps.end {
+            ready.push(Item::past(step));
             continue;
         }
-        if member < kept {
-            // The counters of members that have begun stay at zero, ready for the next run.
-            let edges = schedule.edges(member).iter();
-            let awaited = edges.filter(|edge| edge.task > kept || !schedule.are_grouped(member, edge.task));
-            ready.extend(awaited.filter(|edge| run.counter(edge).arrive(edge.waits)).map(|edge| edge.item));
-            endings += u32::from(schedule.edges(member).is_empty());
-        } else if member > kept && schedule.is_entry(member) {
-            ready.push(Item::task(member));
-        }
+        // The counters of members that have begun stay at zero, ready for the next run.
+        let awaited = schedule.edges(member).iter().filter(|edge| !reached.contains_key(&edge.task));
+        ready.extend(awaited.filter(|edge| run.counter(edge).arrive(edge.waits)).map(|edge| edge.item));
+        endings += u32::from(schedule.edges(member).is_empty());
     }
+    let unbegun = (position + 1..positions.end).filter(|&at| step_at(at) == run.task(task_at(run, at)).steps.start);
+    ready.extend(unbegun.map(|at| task_at(run, at)).filter(|&member| schedule.is_entry(member)).map(Item::task));
     run.submit_items(ready);
     if endings > 0 {
         run.end_tasks(endings);

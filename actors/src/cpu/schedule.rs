@@ -16,6 +16,7 @@ use ringmail_graph::plan::hosts::Crossing;
 use ringmail_graph::program::{Program, StepAction, Task};
 
 use super::Item;
+use super::prefetch::Leads;
 
 // All times are in nanoseconds.
 
@@ -27,6 +28,8 @@ const GRAIN: f32 = 4_000.0;
 const RANKED_TASK: f64 = 40_000.0;
 /// From this mean cost on, grouping could save a hundredth of the time at best.
 const LARGE_TASK: f64 = 20_000.0;
+/// From this mean cost on, tasks are worth the memory of their leads.
+const COLD_TASK: f64 = 400.0;
 /// A task that blocks takes longer, as its thread must be woken.
 const BRIEF_TASK: f32 = 50_000.0;
 /// A program with a longer task is not tried on one worker, unless it has little to lose.
@@ -76,6 +79,8 @@ pub(crate) struct Schedule {
     pub is_brief: bool,
     /// The steps of all groups.
     pub walked: Vec<u32>,
+    /// For each task, or empty if tasks are so short that what they touch stays in the cache.
+    pub(super) leads: Vec<Leads>,
     ranks: Vec<f32>,
     groups: Vec<Group>,
     /// For each task, or empty if there are no groups.
@@ -94,6 +99,10 @@ impl Schedule {
         &self.edges[self.edge_bounds[task as usize] as usize..self.edge_bounds[task as usize + 1] as usize]
     }
 
+    pub(super) fn edge_bound(&self, task: u32) -> *const u32 {
+        self.edge_bounds.as_ptr().wrapping_add(task as usize)
+    }
+
     pub fn rank(&self, task: u32) -> f32 {
         self.ranks[task as usize]
     }
@@ -102,10 +111,6 @@ impl Schedule {
     #[inline]
     pub fn group(&self, task: u32) -> &Group {
         &self.groups[self.group_of[task as usize] as usize]
-    }
-
-    pub fn are_grouped(&self, member: u32, other: u32) -> bool {
-        self.group_of[member as usize] == self.group_of[other as usize]
     }
 
     /// Whether a member is ready as soon as its group is.
@@ -191,7 +196,12 @@ impl<'a> Weighed<'a> {
 
     /// All tasks as one group. They must be local.
     fn whole(&self) -> Schedule {
-        self.led_by(&vec![0; self.costs.len()])
+        let mut schedule = self.led_by(&vec![0; self.costs.len()]);
+        if !schedule.walked.is_empty() {
+            // Task by task, it would jump about in memory.
+            schedule.walked.copy_from_slice(&self.program.listed);
+        }
+        schedule
     }
 
     /// Gives each task's leader, for groups of tasks below `tiny` that cost up to `grain` in all.
@@ -287,8 +297,10 @@ impl<'a> Weighed<'a> {
             schedule.groups[number].exits = exits.collect();
         }
         let units = leaders.len() - members.iter().map(|members| members.len() - 1).sum::<usize>();
-        schedule.is_ranked =
-            units > 2 && self.total >= (RANKED_TASK + ringmail_devices::pool::knob(3) as f64) * units as f64;
+        schedule.is_ranked = units > 2 && self.total >= RANKED_TASK * units as f64;
+        if 2 * units > leaders.len() && self.total >= COLD_TASK * leaders.len() as f64 {
+            schedule.leads = Leads::of_each(program, &schedule);
+        }
         schedule
     }
 

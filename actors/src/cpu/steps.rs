@@ -55,6 +55,11 @@ impl<'a> Stepper<'a> {
         (Stepper { run, program: &run.program, host, is_watched: run.is_watched }, run.frame.runner(host))
     }
 
+    #[inline(always)]
+    pub fn unwatched(self) -> Stepper<'a> {
+        Stepper { is_watched: false, ..self }
+    }
+
     /// Begins a step, and ends it unless it leaves something.
     ///
     /// # Safety

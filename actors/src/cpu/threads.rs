@@ -10,7 +10,7 @@ use ringmail_ops::Host;
 use ringmail_ops::exec::contain_panic;
 
 use super::groups::{self, Next};
-use super::prefetch::prefetch;
+use super::prefetch::{follow_leads, prefetch};
 use super::steps::Stepper;
 use super::{Item, Start, steps};
 use crate::control::Control;
@@ -111,11 +111,15 @@ unsafe impl Work for Run {
 /// A worker keeps one ready item for itself. `in_step` says which step a panic comes from.
 #[inline(never)]
 fn run_items(run: &Arc<Run>, first: Item, host: &PoolHost<'_>, in_step: &Cell<Option<u32>>) {
-    let mut next = Some(first);
+    // Each item must pass the gate.
+    let (mut next, may_go_on) = (Some(first), run.gate.is_none());
     while let Some(item) = next {
         let task_of = |step: u32| run.program.details[step as usize].task;
         let (task, step) = match item.start() {
-            Start::Task(task) => (task, run.task(task).steps.start),
+            Start::Task(task) => {
+                follow_leads(run, task);
+                (task, run.task(task).steps.start)
+            }
             Start::After(step) => {
                 if !host.control.is_stopped() {
                     in_step.set(Some(step));
@@ -139,7 +143,8 @@ fn run_items(run: &Arc<Run>, first: Item, host: &PoolHost<'_>, in_step: &Cell<Op
             },
         };
         prefetch(run, task, step);
-        next = run_task(run, task, step, host, in_step);
+        next = run_task(run, task, step, host, in_step)
+            .or_else(|| may_go_on.then(|| host.worker.pop_own()).flatten().map(Item));
     }
 }
 

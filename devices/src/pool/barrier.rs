@@ -21,6 +21,11 @@ impl LightFence {
     }
 
     #[inline(always)]
+    pub fn is_light(self) -> bool {
+        self.0
+    }
+
+    #[inline(always)]
     pub fn pass(self) {
         if self.0 { compiler_fence(Ordering::SeqCst) } else { fence(Ordering::SeqCst) }
     }

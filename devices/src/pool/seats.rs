@@ -25,12 +25,15 @@ use crate::sync::{Condvar, Mutex, MutexGuard};
 struct Unheld<S> {
     free: Vec<S>,
     handed: Vec<S>,
+    /// The threads that wait to be woken. The last to fall asleep is woken first, as its caches are the warmest.
+    asleep: Vec<usize>,
     closed: bool,
 }
 
 pub(super) struct Seats<S> {
     unheld: Mutex<Unheld<S>>,
-    sleepers: Condvar,
+    /// By thread.
+    bells: Vec<Condvar>,
     /// The length of `Unheld::free`, for publishers to read without the lock.
     free: AtomicUsize,
     searching: AtomicUsize,
@@ -40,8 +43,8 @@ impl<S> Seats<S> {
     pub fn new(seats: Vec<S>) -> Seats<S> {
         Seats {
             free: AtomicUsize::new(seats.len()),
-            unheld: Mutex::new(Unheld { free: seats, handed: Vec::new(), closed: false }),
-            sleepers: Condvar::new(),
+            bells: seats.iter().map(|_| Condvar::new()).collect(),
+            unheld: Mutex::new(Unheld { free: seats, handed: Vec::new(), asleep: Vec::new(), closed: false }),
             searching: AtomicUsize::new(0),
         }
     }
@@ -68,13 +71,15 @@ impl<S> Seats<S> {
         if let Some(seat) = self.pop_free(&mut unheld) {
             self.searching.fetch_add(1, Ordering::Relaxed);
             unheld.handed.push(seat);
+            // With none asleep, one is on its way there, and looks at `handed` first.
+            let sleeper = unheld.asleep.pop();
             drop(unheld);
-            self.sleepers.notify_one();
+            sleeper.into_iter().for_each(|thread| self.bells[thread].notify_one());
         }
     }
 
     /// Sleeps until handed a seat, and returns it searching. Gives `None` once the pool is closed.
-    pub fn sleep(&self) -> Option<S> {
+    pub fn sleep(&self, thread: usize) -> Option<S> {
         let mut unheld = self.lock();
         loop {
             if let Some(seat) = unheld.handed.pop() {
@@ -83,7 +88,10 @@ impl<S> Seats<S> {
             if unheld.closed {
                 return None;
             }
-            unheld = self.sleepers.wait(unheld).unwrap_or_else(PoisonError::into_inner);
+            unheld.asleep.push(thread);
+            unheld = self.bells[thread].wait(unheld).unwrap_or_else(PoisonError::into_inner);
+            // It may have woken for no reason.
+            unheld.asleep.retain(|&other| other != thread);
         }
     }
 
@@ -129,7 +137,7 @@ impl<S> Seats<S> {
     /// Ends every sleep, now and later.
     pub fn close(&self) {
         self.lock().closed = true;
-        self.sleepers.notify_all();
+        self.bells.iter().for_each(Condvar::notify_one);
     }
 }
 
@@ -173,8 +181,8 @@ mod loom_tests {
         }
 
         /// With `blocks`, the first job taken never gives its thread back.
-        fn work(&self, blocks: bool) {
-            while let Some(seat) = self.seats.sleep() {
+        fn work(&self, thread: usize, blocks: bool) {
+            while let Some(seat) = self.seats.sleep(thread) {
                 while self.take() {
                     self.seats.stop_searching(0, || self.has_work());
                     self.finish_job();
@@ -193,9 +201,9 @@ mod loom_tests {
         builder.preemption_bound = Some(3);
         builder.check(move || {
             let model = Model::new(seats, jobs);
-            let spawn = |_| {
+            let spawn = |number| {
                 let model = model.clone();
-                thread::spawn(move || model.work(blocks))
+                thread::spawn(move || model.work(number, blocks))
             };
             let workers: Vec<_> = (0..seats).map(spawn).collect();
             publisher(&model);

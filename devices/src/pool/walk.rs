@@ -67,6 +67,7 @@ pub(super) struct Seen {
 
 /// A walk under way. It must be [`end`](Self::end)ed.
 #[must_use]
+#[derive(Clone, Copy)]
 pub struct Walk<'a> {
     trail: &'a Trail,
     fence: LightFence,
@@ -80,6 +81,19 @@ impl Walk<'_> {
         self.trail.position.store(position, Ordering::Release);
         self.fence.pass();
         !self.trail.is_wanted.load(Ordering::Relaxed)
+    }
+
+    /// Whether advancing takes no real fence.
+    #[inline]
+    pub fn is_light(&self) -> bool {
+        self.fence.is_light()
+    }
+
+    /// The same walk, which must be light, in a form by which the compiler knows that.
+    #[inline(always)]
+    pub fn as_light(self) -> Self {
+        assert!(self.is_light());
+        self
     }
 
     /// The latest position.

@@ -73,9 +73,10 @@ impl<'a> Boundary<'a> {
     /// Settles the outputs and the state that persists, and marks their versions as kept.
     pub fn finish(mut self, versioned: &mut Versioned<'a>) -> Result<Ports, Failure> {
         let (net, request) = (self.net, self.request);
+        let may_persist = request.is_init || !request.workspace.is_empty();
         let mut last_writes: Vec<(VersionId, &str, bool)> = (versioned.blobs.iter())
             .filter_map(|(&name, blob)| Some((blob.version?, name, !blob.is_read && !blob.is_scratch)))
-            .filter(|&(version, ..)| versioned.writer(version).is_some())
+            .filter(|&(version, _, is_result)| (is_result || may_persist) && versioned.writer(version).is_some())
             .collect();
         last_writes.sort_unstable();
 
@@ -102,9 +103,8 @@ impl<'a> Boundary<'a> {
 
         for (slot, name, _) in last_writes {
             if request.is_init || (request.workspace.contains(name) && !self.given.contains(name)) {
-                let version = &mut versioned.ir.versions[slot as usize];
-                version.kept = true;
-                self.ports.state_writes.push(Port { name: version.name.clone(), slot });
+                versioned.ir.versions[slot as usize].kept = true;
+                self.ports.state_writes.push(Port { name: name.into(), slot });
             }
         }
         // State that the net itself replaces differs in every run.
@@ -121,7 +121,7 @@ impl<'a> Boundary<'a> {
     }
 
     fn fetch(&mut self, mut names: Vec<&'a str>, versioned: &mut Versioned<'a>) -> Result<Vec<Port>, Failure> {
-        let mut seen = HashSet::new();
+        let mut seen = HashSet::with_capacity_and_hasher(names.len(), foldhash::fast::RandomState::default());
         names.retain(|&name| seen.insert(name));
         let fetch_one = |name: &'a str| {
             let listed = versioned.blobs.get(name).map(|blob| blob.version.is_some());
@@ -135,9 +135,8 @@ impl<'a> Boundary<'a> {
                 _ => versioned.current(name, false, self),
             };
             let slot = slot.map_err(|why| Failure::new(ErrorKind::BadNet, format!("cannot fetch `{name}`: {why}")))?;
-            let version = &mut versioned.ir.versions[slot as usize];
-            version.kept = true;
-            Ok(Port { name: version.name.clone(), slot })
+            versioned.ir.versions[slot as usize].kept = true;
+            Ok(Port { name: name.into(), slot })
         };
         names.into_iter().map(fetch_one).collect()
     }

@@ -1,7 +1,6 @@
 //! `If`: what its branches touch in the outer net, and their nested plans.
 
 use std::collections::{HashMap, HashSet};
-use std::sync::Arc;
 
 use ringmail_devices::{ErrorKind, Failure};
 
@@ -73,9 +72,9 @@ pub(super) fn scan<'a>(node: NodeId, def: &'a OpDef, bodies: &'a [Net; 2]) -> Re
 /// The outer net as a body sees it.
 pub(super) struct Captured {
     /// The name of each of the node's inputs within the body, and its version there once the body has asked for it.
-    inputs: Vec<(Arc<str>, Option<VersionId>)>,
+    inputs: Vec<(Name, Option<VersionId>)>,
     /// The position among those of each name, and whether that input is constant.
-    positions: HashMap<Arc<str>, (usize, bool)>,
+    positions: HashMap<Name, (usize, bool)>,
 }
 
 impl Captured {

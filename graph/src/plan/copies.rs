@@ -83,7 +83,7 @@ impl Copies {
             };
             let target = ir.add_version(blob.clone());
             self.planned.push(PlannedCopy { source, target, to, launcher: if to.is_cpu() { from } else { to } });
-            self.transfers.push(Transfer { blob, from, to, reason: reader() + stays });
+            self.transfers.push(Transfer { blob: blob.into(), from, to, reason: reader() + stays });
             self.planned.len() - 1
         }))
     }

@@ -213,9 +213,9 @@ impl Plan {
         let whole = part.map_or(&net, |(_, whole)| whole);
         // A plan for show may have taken real inputs for weights.
         let is_guessed = ports.inputs.iter().any(|port| ir.versions[port.slot as usize].constant);
-        planner.rewrite(&mut ir, whole, if is_guessed { Folding::Literals } else { Folding::All });
-        let folded = fold::extract(&mut ir);
-        if part.is_none() {
+        let is_rewritten = planner.rewrite(&mut ir, whole, if is_guessed { Folding::Literals } else { Folding::All });
+        let folded = if is_rewritten { fold::extract(&mut ir) } else { Vec::new() };
+        if part.is_none() && is_rewritten {
             place::note_absent_ops(&mut placements, &ir, &folded);
         }
 
@@ -273,10 +273,13 @@ impl Plan {
 }
 
 impl Planner<'_> {
-    fn rewrite(&self, ir: &mut crate::ir::Ir, net: &Net, folding: Folding) {
-        if !self.request.is_init && !self.request.skip_rewrites {
+    /// Returns `false` if it has left the nodes as they are, and none is foldable.
+    fn rewrite(&self, ir: &mut crate::ir::Ir, net: &Net, folding: Folding) -> bool {
+        let applies = !self.request.is_init && !self.request.skip_rewrites && crate::rewrite::may_apply(ir);
+        if applies {
             crate::rewrite::share_repeated_work(ir, net);
             crate::rewrite::rewrite(ir, folding);
         }
+        applies
     }
 }

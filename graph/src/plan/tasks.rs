@@ -96,10 +96,14 @@ impl Drafts {
         self.details.push(details);
     }
 
-    /// Puts the steps in the order of their tasks. It works in place, as a copy would set a huge net's peak memory.
-    fn sort_steps(&mut self) {
+    /// Puts the steps in the order of their tasks, and gives the new place of each.
+    ///
+    /// It works in place, as a copy would set a huge net's peak memory.
+    fn sort_steps(&mut self) -> Vec<u32> {
         let mut sources: Vec<u32> = (0..self.steps.len() as u32).collect();
         sources.sort_by_key(|&step| self.details[step as usize].task);
+        let mut places = vec![0; sources.len()];
+        sources.iter().zip(0..).for_each(|(&source, place)| places[source as usize] = place);
         for start in 0..sources.len() {
             let mut place = start;
             loop {
@@ -112,6 +116,7 @@ impl Drafts {
                 place = source;
             }
         }
+        places
     }
 }
 
@@ -273,7 +278,7 @@ fn step_action(
 
 /// Lays the steps out task by task, and sorts each task's children by how they are released.
 fn assemble(mut drafts: Drafts, slots: Vec<SlotInfo>, net: Arc<Net>, within: Option<(usize, String)>) -> Program {
-    drafts.sort_steps();
+    let listed = drafts.sort_steps();
     let mut branches = drafts.steps.iter().flat_map(|step| step.action.branches());
     let cpu_only =
         drafts.tasks.iter().all(|task| task.device.is_cpu()) && branches.all(|branch| branch.program.cpu_only);
@@ -282,6 +287,7 @@ fn assemble(mut drafts: Drafts, slots: Vec<SlotInfo>, net: Arc<Net>, within: Opt
         within,
         steps: drafts.steps,
         details: drafts.details,
+        listed,
         tasks: Vec::with_capacity(drafts.tasks.len()),
         cpu_roots: Vec::new(),
         gpu_roots: Vec::new(),

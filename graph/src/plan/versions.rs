@@ -32,6 +32,30 @@ pub(super) struct Blob {
     readers_since: Ids,
 }
 
+impl Blob {
+    fn current(
+        &mut self,
+        name: &str,
+        optional: bool,
+        outside: &mut dyn Outside,
+        ir: &mut Ir,
+    ) -> Result<VersionId, String> {
+        match self.version {
+            Some(version) => Ok(version),
+            None => Ok(*self.version.insert(outside.version(name, optional, ir)?)),
+        }
+    }
+
+    /// Notes a read by `node`, and adds the writer it must wait for.
+    fn note_read(&mut self, node: NodeId, is_data: bool, rename: bool, parents: &mut Vec<u32>) {
+        parents.extend(self.last_writer);
+        self.is_read |= is_data;
+        if !rename {
+            self.readers_since.push(node);
+        }
+    }
+}
+
 /// A net as nodes over versions, one node per op.
 pub(super) struct Versioned<'a> {
     pub ir: Ir,
@@ -51,21 +75,7 @@ impl<'a> Versioned<'a> {
 
     /// The current version of `name`.
     pub fn current(&mut self, name: &'a str, optional: bool, outside: &mut dyn Outside) -> Result<VersionId, String> {
-        let blob = self.blobs.entry(name).or_default();
-        match blob.version {
-            Some(version) => Ok(version),
-            None => Ok(*blob.version.insert(outside.version(name, optional, &mut self.ir)?)),
-        }
-    }
-
-    /// Notes a read by `node`, and adds the writer it must wait for.
-    fn note_read(&mut self, name: &'a str, node: NodeId, is_data: bool, rename: bool, parents: &mut Vec<u32>) {
-        let blob = self.blobs.entry(name).or_default();
-        parents.extend(blob.last_writer);
-        blob.is_read |= is_data;
-        if !rename {
-            blob.readers_since.push(node);
-        }
+        self.blobs.entry(name).or_default().current(name, optional, outside, &mut self.ir)
     }
 
     /// Gives a write by `node` its version, and adds the earlier uses of the name that it must wait for.
@@ -82,8 +92,7 @@ impl<'a> Versioned<'a> {
             parents.extend(blob.last_writer);
             parents.extend(blob.readers_since.drain(..));
         }
-        let shared_name = blob.version.map_or_else(|| name.into(), |old| self.ir.versions[old as usize].name.clone());
-        let version = self.ir.add_version(shared_name);
+        let version = self.ir.add_version(name.into());
         blob.last_writer = Some(node);
         if happens {
             (blob.version, blob.is_read, blob.is_scratch) = (Some(version), false, false);
@@ -143,12 +152,13 @@ impl Planner<'_> {
         let listed = def.inputs.iter().map(|name| (name.as_str(), false));
         for (name, optional) in listed.chain(pending.iter().flat_map(|pending| pending.unlisted_reads.iter().copied()))
         {
-            inputs.push(versioned.current(name, optional, outside)?);
-            versioned.note_read(name, id, true, rename, parents);
+            let blob = versioned.blobs.entry(name).or_default();
+            inputs.push(blob.current(name, optional, outside, &mut versioned.ir)?);
+            blob.note_read(id, true, rename, parents);
         }
         let controls = def.control_inputs.iter().map(Name::as_str);
         for name in controls.chain(pending.iter().flat_map(|pending| pending.control_reads.iter().copied())) {
-            versioned.note_read(name, id, false, rename, parents);
+            versioned.blobs.entry(name).or_default().note_read(id, false, rename, parents);
         }
 
         let mut outputs = Ids::new();

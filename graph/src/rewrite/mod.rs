@@ -15,9 +15,17 @@ use std::sync::Arc;
 
 pub use constants::{Folding, share_repeated_work};
 use ringmail_ops::Op;
-use ringmail_ops::builtin::nn::fused::has_optional_outputs;
+use ringmail_ops::builtin::nn::fused::groups::Kind;
+use ringmail_ops::builtin::nn::fused::{Operand, Sequence, has_optional_outputs};
 
 use crate::ir::{Action, Ids, Ir, Node, NodeId, VersionId};
+
+/// Whether any rewrite might know a node. A net of users' ops alone, which may be huge, is spared every pass.
+pub fn may_apply(ir: &Ir) -> bool {
+    let is_known =
+        |op: &Arc<dyn Op>| Kind::of(&**op) != Kind::Other || Sequence::start(op, &[Operand::Carried]).is_some();
+    ir.nodes.iter().any(|node| node.schema.is_none() || constants::is_pure(node) || cpu_op(node).is_some_and(is_known))
+}
 
 /// Rewrites the CPU nodes of `ir`. The caller rewrites the bodies of `If` nodes separately.
 pub fn rewrite(ir: &mut Ir, folding: Folding) {

@@ -173,11 +173,7 @@ impl Connection {
         let _subscriber = session.declare_subscriber(self.key(own, "frames")).callback(deliver).wait()?;
         let publisher = |priority| {
             let publisher = session.declare_publisher(self.key(other, "frames"));
-            publisher
-                .priority(priority)
-                .express(ringmail_devices::pool::knob(4) > 0)
-                .congestion_control(CongestionControl::Block)
-                .wait()
+            publisher.priority(priority).congestion_control(CongestionControl::Block).wait()
         };
         let (small, bulk) = (publisher(Priority::InteractiveHigh)?, publisher(Priority::Data)?);
         self.small.get_or_init(|| small);

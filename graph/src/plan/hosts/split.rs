@@ -130,7 +130,7 @@ impl<'a> Splitter<'a> {
     }
 
     fn name(&self, version: VersionId) -> Arc<str> {
-        self.ir.versions[version as usize].name.clone()
+        self.ir.versions[version as usize].name.clone().into()
     }
 
     fn new_channel(&mut self) -> u32 {

@@ -1,0 +1,52 @@
+//! What a caller says of a net, and of each run.
+
+use std::sync::Arc;
+
+use ringmail_devices::{HostName, Value};
+
+use crate::admission::Priority;
+use crate::caller::Limits;
+use crate::costs::OpCost;
+use crate::hook::Observer;
+use crate::remote::Assignment;
+
+/// Gets an early output.
+pub type Callback = Box<dyn FnOnce(&Value) + Send>;
+
+/// How a plan is run.
+#[derive(Clone, Default)]
+pub struct LoadOptions {
+    /// The most CPU ops of one run that may go at once.
+    pub max_parallel_ops: Option<usize>,
+    /// The most runs of this net in flight.
+    pub max_runs: Option<usize>,
+    /// Told of the start and stop of runs and ops.
+    pub observers: Vec<Arc<dyn Observer>>,
+    /// Whether this is an init net.
+    pub is_init: bool,
+    /// The workers that can each take the plan's one remote part.
+    pub replicas: Vec<HostName>,
+    /// What ops are known to take, as from [`LoadedNet::costs`](super::LoadedNet::costs). Each counts as a first timing.
+    pub costs: Vec<OpCost>,
+}
+
+/// What a caller gives one run.
+#[derive(Default)]
+pub struct RunRequest {
+    /// A value for each of the plan's inputs.
+    pub inputs: Vec<Value>,
+    /// A callback, or none, for each of the plan's early outputs.
+    pub callbacks: Vec<Option<Callback>>,
+    /// What may end the run early.
+    pub limits: Limits,
+    /// How urgent it is.
+    pub priority: Priority,
+    /// Whether to be refused rather than queued.
+    pub no_wait: bool,
+    /// Whether it stands for requests that are already accepted and counted.
+    pub is_batch: bool,
+    /// Whether the caller's thread is blocked anyway, and so may work on the run.
+    pub caller_blocks: bool,
+    /// On a worker, what makes it a part of a client's run.
+    pub assignment: Option<Box<Assignment>>,
+}

@@ -1,0 +1,270 @@
+//! What the holder of a seat does: it runs items, offers more, and searches when it has none.
+
+use std::cell::Cell;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::time::{Duration, Instant};
+
+use crossbeam_deque::Steal;
+
+use super::{Chore, Job, Lane, Seat, Shared, Walk, Work, another_count, contain};
+
+/// How long an idle worker looks for work before it sleeps. Waking it again costs some tens of microseconds.
+const SEARCH_TIME: Duration = Duration::from_micros(150);
+/// How many times a searcher looks for pieces between looks at the queues, which slow the queues' owners down.
+const PIECE_POLLS: usize = 8;
+
+enum Found<W: Work> {
+    Job(Job<W>),
+    Chore(Chore<W>),
+    Pieces(usize),
+}
+
+/// The holder of a seat, as the work it runs sees it.
+pub struct Worker<'a, W: Work> {
+    shared: &'a Shared<W>,
+    seat: Seat<W>,
+    /// The work whose item is running.
+    current: Cell<*const W>,
+}
+
+fn until_settled<T>(mut steal: impl FnMut() -> Steal<T>) -> Option<T> {
+    std::iter::repeat_with(&mut steal).find(|attempt| !attempt.is_retry())?.success()
+}
+
+impl<W: Work> Shared<W> {
+    pub(super) fn serve(&self, thread: usize) {
+        while let Some(seat) = self.seats.sleep(thread) {
+            let worker = Worker::new(self, seat, std::ptr::null());
+            while let Some(found) = worker.search() {
+                let is_brief = || match &found {
+                    // SAFETY: `Work` keeps itself alive until this item starts.
+                    Found::Job(job) => unsafe { &*job.work }.is_brief(),
+                    Found::Chore(_) => false,
+                    Found::Pieces(_) => true,
+                };
+                self.wake_for(is_brief, |spare| self.seats.stop_searching(spare, || self.has_work()));
+                contain(|| worker.work_from(found));
+                self.seats.start_searching();
+            }
+            worker.leave(true);
+        }
+    }
+}
+
+impl<'a, W: Work> Worker<'a, W> {
+    #[inline]
+    pub(super) fn new(shared: &'a Shared<W>, seat: Seat<W>, current: *const W) -> Worker<'a, W> {
+        Worker { shared, seat, current: Cell::new(current) }
+    }
+
+    #[inline]
+    pub(super) fn leave(self, was_searching: bool) {
+        self.shared.seats.leave(self.seat, was_searching, || self.shared.has_work());
+    }
+
+    /// See [`Pool::join_in`](super::Pool::join_in).
+    #[inline]
+    pub(super) fn work_as_guest(
+        &self,
+        work: &Arc<W>,
+        lane: Lane,
+        first: u32,
+        items: impl DoubleEndedIterator<Item = u32> + ExactSizeIterator,
+        is_done: impl Fn() -> bool,
+    ) {
+        if items.len() > 0 {
+            items.rev().for_each(|item| self.push(item));
+            self.publish(work);
+        }
+        W::run(work, first, self);
+        while !is_done() && (lane == Lane::Urgent || !self.has_urgent_work()) {
+            match self.seat.queue.pop().map(Found::Job).or_else(|| self.search_as_guest(&is_done)) {
+                Some(Found::Job(job)) if job.work == Arc::as_ptr(work) => W::run(work, job.item, self),
+                Some(Found::Pieces(owner)) => self.work_on_pieces(owner),
+                Some(Found::Job(job)) => return self.seat.queue.push(job),
+                Some(Found::Chore(_)) | None => return,
+            }
+        }
+    }
+
+    /// Queues another item of the work that is running. Call [`publish`](Self::publish) after the last.
+    #[inline]
+    pub fn push(&self, item: u32) {
+        debug_assert!(!self.current.get().is_null());
+        self.seat.queue.push(Job { work: self.current.get(), item });
+    }
+
+    /// Takes back the latest item, if it is of the work that is running and nothing urgent waits.
+    #[inline]
+    pub fn pop_own(&self) -> Option<u32> {
+        let job = if self.has_urgent_work() { None } else { self.seat.queue.pop() }?;
+        if job.work == self.current.get() {
+            self.beat();
+            return Some(job.item);
+        }
+        self.seat.queue.push(job);
+        // It was in no queue for a moment, so a leaver may have missed it.
+        self.shared.seats.published(0);
+        None
+    }
+
+    /// Lets idle workers know of pushed items.
+    #[inline]
+    pub fn publish(&self, work: &W) {
+        self.beat();
+        self.shared.wake_for(|| work.is_brief(), |spare| self.shared.seats.published(spare));
+    }
+
+    #[inline]
+    fn beat(&self) {
+        let beats = &self.shared.beats[self.seat.index];
+        beats.store(beats.load(Ordering::Relaxed).wrapping_add(1), Ordering::Relaxed);
+    }
+
+    fn work_on_pieces(&self, owner: usize) {
+        self.shared.splits[owner].work_on(owner == self.seat.index, || self.beat());
+    }
+
+    /// The number of seats.
+    pub fn threads(&self) -> usize {
+        self.shared.stealers.len()
+    }
+
+    /// The number of this seat.
+    #[inline]
+    pub fn index(&self) -> usize {
+        self.seat.index
+    }
+
+    /// Calls `piece` with each number below `count`, with the help of idle workers.
+    pub fn split(&self, count: usize, piece: &(dyn Fn(usize) + Sync)) {
+        match u32::try_from(count) {
+            // SAFETY: this worker holds the seat. It is not `Sync`, so no piece can call back in here.
+            Ok(count) if self.threads() > 1 => unsafe {
+                self.shared.splits[self.seat.index].run(self.current.get().addr(), count, piece, || {
+                    self.shared.wake_for(|| true, |spare| self.shared.seats.published(spare));
+                    self.work_on_pieces(self.seat.index);
+                });
+            },
+            _ => (0..count).for_each(piece),
+        }
+    }
+
+    /// Begins a walk for the work that is running. If it `may_be_taken` and lasts far longer than `expected`, it goes to
+    /// [`Work::take_over`].
+    #[inline]
+    pub fn begin_walk(&self, position: u32, expected: Duration, may_be_taken: bool) -> Walk<'_> {
+        let lookout = (may_be_taken && self.threads() > 1).then_some(&self.shared.lookout);
+        self.shared.trails[self.seat.index].begin(self.current.get().cast(), position, expected, lookout)
+    }
+
+    /// Does what was found, then whatever else is at hand.
+    fn work_from(&self, first: Found<W>) {
+        // One count serves all consecutive items of a work.
+        let mut held: Option<Arc<W>> = None;
+        let mut next = Some(first);
+        while let Some(found) = next {
+            self.beat();
+            match found {
+                Found::Job(job) => {
+                    held.take_if(|work| Arc::as_ptr(work) != job.work);
+                    // SAFETY: the pointer came from an `Arc`, which `Work` keeps alive until this item starts.
+                    let work = held.get_or_insert_with(|| unsafe { another_count(job.work) });
+                    self.current.set(job.work);
+                    W::run(work, job.item, self);
+                }
+                Found::Chore(chore) => {
+                    self.current.set(std::ptr::null());
+                    chore(self);
+                }
+                Found::Pieces(owner) => self.work_on_pieces(owner),
+            }
+            next = self.take_injected(Lane::Urgent).or_else(|| self.seat.queue.pop().map(Found::Job));
+        }
+    }
+
+    /// Whether items wait in the urgent lane.
+    #[inline]
+    pub fn has_urgent_work(&self) -> bool {
+        self.watch_urgent_work()()
+    }
+
+    /// [`has_urgent_work`](Self::has_urgent_work), for a loop.
+    #[inline]
+    pub fn watch_urgent_work(&self) -> impl Fn() -> bool {
+        let lane = &self.shared.injected[Lane::Urgent as usize];
+        move || !lane.is_empty()
+    }
+
+    #[inline]
+    fn take_injected(&self, lane: Lane) -> Option<Found<W>> {
+        let lane = &self.shared.injected[lane as usize];
+        if lane.is_empty() { None } else { until_settled(|| lane.steal()).map(Found::Job) }
+    }
+
+    fn others(&self) -> impl Iterator<Item = usize> {
+        (self.seat.index + 1..self.threads()).chain(0..self.seat.index)
+    }
+
+    fn steal(&self) -> Option<Found<W>> {
+        let victims = self.others().map(|other| &self.shared.stealers[other]).filter(|victim| !victim.is_empty());
+        let job = victims.filter_map(|victim| until_settled(|| victim.steal_batch_and_pop(&self.seat.queue))).next()?;
+        // The rest of the batch was in neither queue for a moment, so a leaver may have missed it.
+        if !self.seat.queue.is_empty() {
+            // SAFETY: `Work` keeps itself alive until this item starts.
+            self.publish(unsafe { &*job.work });
+        }
+        Some(Found::Job(job))
+    }
+
+    fn find_pieces(&self, only_work: Option<usize>) -> Option<Found<W>> {
+        self.others().find(|&other| self.shared.splits[other].is_open(only_work)).map(Found::Pieces)
+    }
+
+    /// Polls until `find` or an offer of pieces gives something, `gives_up` says so, or the search time is over.
+    fn poll(
+        &self,
+        only_work: Option<usize>,
+        find: impl Fn() -> Option<Found<W>>,
+        gives_up: impl Fn() -> bool,
+    ) -> Option<Found<W>> {
+        let mut started = None;
+        loop {
+            if let Some(found) = find().or_else(|| self.find_pieces(only_work)) {
+                return Some(found);
+            }
+            if started.get_or_insert_with(Instant::now).elapsed() > SEARCH_TIME {
+                return None;
+            }
+            for _ in 0..PIECE_POLLS {
+                if gives_up() {
+                    return None;
+                }
+                if let Some(found) = self.find_pieces(only_work) {
+                    return Some(found);
+                }
+                std::hint::spin_loop();
+            }
+        }
+    }
+
+    fn search(&self) -> Option<Found<W>> {
+        let shared = self.shared;
+        let find = || {
+            (self.take_injected(Lane::Urgent))
+                .or_else(|| self.seat.queue.pop().map(Found::Job))
+                .or_else(|| self.steal())
+                .or_else(|| self.take_injected(Lane::Resumed))
+                .or_else(|| until_settled(|| shared.chores.steal()).map(Found::Chore))
+                .or_else(|| self.take_injected(Lane::Fresh))
+        };
+        self.poll(None, find, || shared.seats.searching() > shared.most_searchers)
+    }
+
+    fn search_as_guest(&self, is_done: impl Fn() -> bool) -> Option<Found<W>> {
+        let shared = self.shared;
+        let gives_up = || is_done() || shared.most_searchers == 0 || shared.has_outside_work();
+        self.poll(Some(self.current.get().addr()), || self.steal(), gives_up)
+    }
+}
