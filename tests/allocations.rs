@@ -9,6 +9,7 @@ struct Counting;
 
 static CALLS: AtomicUsize = AtomicUsize::new(0);
 static BYTES: AtomicUsize = AtomicUsize::new(0);
+static FREED: AtomicUsize = AtomicUsize::new(0);
 
 // SAFETY: it passes every call on to the system's allocator.
 unsafe impl GlobalAlloc for Counting {
@@ -20,6 +21,7 @@ unsafe impl GlobalAlloc for Counting {
     }
 
     unsafe fn dealloc(&self, pointer: *mut u8, layout: Layout) {
+        FREED.fetch_add(layout.size(), SeqCst);
         // SAFETY: the caller upholds the same contract.
         unsafe { System.dealloc(pointer, layout) }
     }
@@ -38,7 +40,26 @@ fn steady_cost(net: &Net, x: &Tensor) -> (usize, usize) {
     (0..20).map(one_run).min().unwrap()
 }
 
+/// Tests that ran side by side would count each other's memory.
 #[test]
+fn memory_is_spared() {
+    steady_runs_reuse_their_memory();
+    packed_weights_replace_the_originals();
+}
+
+fn packed_weights_replace_the_originals() {
+    const WEIGHT_BYTES: usize = 512 * 512 * 4;
+    let (engine, live) = (Engine::builder().workers(1).build().unwrap(), || BYTES.load(SeqCst) - FREED.load(SeqCst));
+    let (mut layers, before) = (Graph::new(), live());
+    for name in ["w0", "w1", "w2", "w3"] {
+        layers.state(name, Tensor::new([512, 512], vec![0.5f32; 512 * 512]).unwrap());
+        layers.op("BatchMatMul").inputs(["x", name]).arg("broadcast", 1).output("x");
+    }
+    let net = engine.load(layers).wait().unwrap();
+    net.run().input("x", Tensor::new([4, 512], vec![1.0f32; 2048]).unwrap()).wait().unwrap();
+    assert!(live() - before < 5 * WEIGHT_BYTES, "{} bytes for four weights of {WEIGHT_BYTES}", live() - before);
+}
+
 fn steady_runs_reuse_their_memory() {
     let engine = Engine::builder().workers(1).build().unwrap();
 

@@ -71,3 +71,28 @@ fn only_pure_ops_are_shared_dropped_or_folded() {
     assert_eq!([answer(&net), answer(&net)], [1.25; 2]);
     assert_eq!(counter.count(), 2);
 }
+
+#[test]
+fn weights_that_gave_way_to_their_packed_form_can_still_be_read_shared_and_swapped() {
+    let counting = |shape: [usize; 2], from: usize| {
+        Tensor::new(shape, (from..from + shape[0] * shape[1]).map(|at| at as f32).collect()).unwrap()
+    };
+    for ([depth, columns], is_transposed) in [([5, 37], false), ([37, 5], true), ([16, 32], true), ([1, 1], false)] {
+        let stored = if is_transposed { [columns, depth] } else { [depth, columns] };
+        let mut g = Graph::new();
+        let (x, w) = (g.input::<Tensor>("x"), g.state("w", counting(stored, 0)));
+        g.op("Gemm").inputs([x, w]).arg("trans_b", is_transposed).output("y");
+        g.op("Add").inputs([w, w]).output("twice");
+        let (engine, x) = (threads(2), counting([3, depth], 0));
+        let plain = engine.load(g.clone()).rewrites(false).wait().unwrap();
+        let packed = engine.load(g).wait().unwrap();
+        for from in [0, 7] {
+            let [ours, theirs] = [&packed, &plain].map(|net| net.run().input("x", x.clone()).wait().unwrap());
+            ["y", "twice"].iter().for_each(|name| assert_eq!(ours.tensor(name).unwrap(), theirs.tensor(name).unwrap()));
+            assert_eq!(packed.workspace().tensor("w").unwrap(), counting(stored, from));
+            for net in [&packed, &plain] {
+                net.workspace().swap().set("w", counting(stored, 7)).wait().unwrap();
+            }
+        }
+    }
+}

@@ -208,3 +208,39 @@ fn the_command_line_runs_on_a_worker_and_refuses_to_be_open_unasked() {
     expect(2, &["worker", "--name", "b", "--listen", &a.endpoint], "cannot listen");
     expect(2, &["worker", "--name", "b", "--listen", "tcp/192.0.2.1:0"], "not a loopback address");
 }
+
+/// Passes its input on, and fails unless it is on one of the pool's threads.
+struct OnPool;
+
+impl Op for OnPool {
+    fn run(&self, cx: &mut OpContext<'_>) -> OpResult {
+        assert!(std::thread::current().name().is_some_and(|name| name.starts_with("ringmail-cpu")));
+        cx.set_output(0, cx.value(0)?.clone());
+        Ok(())
+    }
+}
+
+#[test]
+fn tiny_ops_between_hops_succeed_and_fail_as_others_do_and_users_ops_stay_on_the_pool() {
+    let builder = || patient().register("OnPool", Schema::new(1..=1, 1..=1), |_| Ok(OnPool));
+    let [a, b] = ["a", "b"].map(|name| builder().build().unwrap().serve(name, ANY_PORT).unwrap());
+    let mut g = Graph::new();
+    let mut x = g.input::<Tensor>("x");
+    for hop in 0..6 {
+        let host = on(["a/cpu", "b/cpu"][hop % 2]);
+        x = g.op("Alias").input(x).on(host).output(format!("alias{hop}"));
+        x = match hop {
+            2 => g.op("OnPool").input(x).on(host).output("pooled"),
+            5 => g.op("Squeeze").input(x).arg("dims", [0i64]).on(host).output("y"),
+            _ => x,
+        };
+    }
+    let net = builder().host("a", a.endpoint()).host("b", b.endpoint()).build().unwrap().load(g).wait().unwrap();
+    for turn in 0..40 {
+        let outcome = net.run().input("x", ramp(1 + turn % 5 / 4, turn as f32)).wait();
+        match turn % 5 {
+            4 => assert_error(&outcome.unwrap_err(), ErrorKind::Op, &["Squeeze", "b/cpu"]),
+            _ => assert_eq!(outcome.unwrap().tensor("y").unwrap(), &Tensor::scalar(turn as f32)),
+        }
+    }
+}

@@ -128,16 +128,13 @@ impl<W: Work> Pool<W> {
             most_searchers: workers.min(cores).saturating_sub(1),
         });
         let pool = Pool { shared, threads: Mutex::default() };
-        let start = |name: String, duty: Box<dyn FnOnce(&Shared<W>) + Send>| {
-            let shared = pool.shared.clone();
-            let thread = std::thread::Builder::new().name(name).spawn(move || duty(&shared));
-            thread.map(|thread| pool.threads.lock().push(thread))
-        };
-        (0..workers).try_for_each(|number| {
-            start(format!("ringmail-cpu-{number}"), Box::new(move |shared| shared.serve(number)))
-        })?;
-        if workers > 1 {
-            start("ringmail-lookout".into(), Box::new(Shared::keep_watch))?;
+        // The thread after the workers is the lookout, which one worker does not need.
+        for number in 0..workers + usize::from(workers > 1) {
+            let (shared, is_worker) = (pool.shared.clone(), number < workers);
+            let name = if is_worker { format!("ringmail-cpu-{number}") } else { "ringmail-lookout".into() };
+            let duty = move || if is_worker { shared.serve(number) } else { shared.keep_watch() };
+            let thread = std::thread::Builder::new().name(name).spawn(duty)?;
+            pool.threads.lock().push(thread);
         }
         Ok(pool)
     }

@@ -124,9 +124,11 @@ impl Builder {
                     let tensors = node.inputs.iter().filter_map(|&input| slots[input as usize].get().as_tensor());
                     tensors.for_each(|tensor| assert_eq!(tensor.layout(), Layout::Standard));
                 }
-                exec::run(&**op, 0, &slots, &node.inputs, &node.outputs, host).map_err(|error| {
-                    (error.member().map_or(node.origin, |position| node.members[position]), error.to_string())
-                })?;
+                exec::Runner::new(&slots, &Default::default(), host)
+                    .run(&**op, 0, &node.inputs, &node.outputs)
+                    .map_err(|error| {
+                        (error.member().map_or(node.origin, |position| node.members[position]), error.to_string())
+                    })?;
                 node.inputs.iter().for_each(|&input| slots[input as usize].release());
             }
         }
