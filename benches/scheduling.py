@@ -1,24 +1,26 @@
 #!/usr/bin/env python3
 """Time ringmail's scheduling beside Taskflow and oneTBB, and print the tables of docs/performance.md.
 
-The contestants take turns, round after round, so that a change in the machine's load reaches them all. Each figure is
-the median over the rounds of a contestant's median time. Use an otherwise idle machine with two cores.
+The contestants take turns, round after round, so that a change in the machine's load reaches them all. Each time is the
+median over the rounds of a contestant's median, and each ratio to a peer is the median of the rounds' ratios. Use an otherwise idle machine with two cores.
 
     benches/scheduling.py PEERS DIR [--parts peers,scale] [--only 'random-*'] [--models FOLDER...]
 
 The parts are:
-  peers       each graph beside the peers, then beside `simple`, one worker and eight
-  models      the same choices of workers on the models of --models
+  peers       each graph beside the peers
+  workers     two workers beside `simple`, one worker and eight: on those graphs, on graphs of closures that pass real
+              values, and on the models of --models
   scale       load time, run time and memory at 100,000 and 1,000,000 ops
-  closures    graphs of closures that pass real values
   callers     many callers at once
   efficiency  the share of two workers' time that goes to ops, against the size of an op
 """
 
 import argparse
 import json
+import math
 import os
 import runpy
+import statistics
 import subprocess
 import sys
 from collections.abc import Callable, Iterator
@@ -28,7 +30,7 @@ from pathlib import Path
 from typing import Any
 
 from efficiency_chart import draw
-from racing import Contestant, figure, print_table, race, speedup
+from racing import Contestant, figure, print_table, race
 
 ROOT = Path(__file__).resolve().parents[1]
 PEERS = {"Taskflow": "taskflow", "Corun": "taskflow-corun", "oneTBB": "tbb"}
@@ -68,9 +70,8 @@ def graphs(options: Options, *names: str) -> list[Path]:
     return sorted((path for path in paths if fnmatch(path.stem, options.only)), key=lambda path: (order(path), path))
 
 
-def ours(options: Options, *flags: object, workers: int = WORKERS, seconds: float = 0) -> Contestant:
-    length = seconds or options.seconds
-    return Contestant([options.bin, "bench", *flags, "--workers", workers, "--seconds", length, "--json"])
+def ours(options: Options, *flags: object) -> Contestant:
+    return Contestant([options.bin, "bench", *flags, "--workers", WORKERS, "--seconds", options.seconds, "--json"])
 
 
 def rivals(options: Options, graph: Path) -> list[Contestant]:
@@ -81,41 +82,39 @@ def ratio(top: float | None, bottom: float | None) -> str:
     return f"{top / bottom:.2f}" if top and bottom else "-"
 
 
-def other_workers(options: Options, *flags: object, seconds: float = 0) -> list[Contestant]:
-    simple = ours(options, *flags, "--type", "simple", seconds=seconds)
-    return [simple, *(ours(options, *flags, workers=count, seconds=seconds) for count in (1, 8))]
-
-
-WORKERS_HEADER = ["Two workers", "Two / `simple`", "Two / one", "Eight / two"]
-
-
-def workers_row(two: Contestant, others: list[Contestant], scale: float = 1) -> list[str]:
-    time, (simple, one, eight) = two.median(scale=scale), (other.median(scale=scale) for other in others)
-    return [figure(time), ratio(time, simple), ratio(time, one), ratio(eight, time)]
-
-
 def against_peers(options: Options) -> Iterator[Rows]:
-    times = [["Graph, µs", "Blocking", "Async", *PEERS, "Blocking beats the best by", "Async beats Taskflow by"]]
-    workers = [["Graph, µs", *WORKERS_HEADER]]
+    rows = [["Graph, µs", "Blocking", "Async", *PEERS, "Blocking beats the best by", "Async beats Taskflow by"]]
     for graph in graphs(options):
-        blocking, awaited = ours(options, graph), ours(options, graph, "--async")
-        peers, others = rivals(options, graph), other_workers(options, graph)
-        race(graph.stem, [blocking, awaited, *peers, *others], options.rounds)
+        blocking, awaited, peers = ours(options, graph), ours(options, graph, "--async"), rivals(options, graph)
+        race(graph.stem, [blocking, awaited, *peers], options.rounds)
         medians = [figure(contestant.median()) for contestant in (blocking, awaited, *peers)]
-        times.append([graph.stem, *medians, speedup(blocking, *peers), speedup(awaited, peers[0])])
-        workers.append([graph.stem, *workers_row(blocking, others)])
-    yield from (times, workers)
+        best = min(peers, key=lambda peer: peer.median() or math.inf)
+        rows.append([graph.stem, *medians, speedup_by_round(blocking, best), speedup_by_round(awaited, peers[0])])
+    yield rows
 
 
-def models(options: Options) -> Iterator[Rows]:
-    rows = [["Model, ms", *WORKERS_HEADER]]
+def speedup_by_round(own: Contestant, peer: Contestant) -> str:
+    if own.failed or peer.failed:
+        return "-"
+    pairs = zip(own.reports, peer.reports, strict=True)
+    speedup = statistics.median(theirs["median_us"] / mine["median_us"] for mine, theirs in pairs)
+    return f"{speedup:.3f}x" if abs(speedup - 1) < 0.1 else f"{speedup:.2f}x"
+
+
+def workers(options: Options) -> Iterator[Rows]:
+    program = options.workers_bench or build("bench", "--no-run", "--bench", "workers")
+    subjects: dict[str, list[object]] = {graph.stem: ["net", graph] for graph in graphs(options)}
+    for graph in graphs(options, "chain-1000", "fan-1000", "random-1000", "random-10000"):
+        subjects |= {f"{graph.stem}, {kind}": [kind, graph.with_suffix(".edges")] for kind in ("numbers", "vectors")}
     for folder in options.models:
-        caffe2 = [folder / "predict_net.pb", "--init", folder / "init_net.pb"]
-        flags = [*(sorted(folder.glob("*.onnx"))[:1] or caffe2), "--input", folder / "inputs.npz"]
-        seconds = 3 * options.seconds
-        two, others = ours(options, *flags, seconds=seconds), other_workers(options, *flags, seconds=seconds)
-        race(folder.name, [two, *others], options.rounds)
-        rows.append([folder.name, *workers_row(two, others, scale=1e-3)])
+        net = next(iter(sorted(folder.glob("*.onnx"))), folder / "predict_net.pb")
+        subjects[folder.name] = ["net", net, folder / "inputs.npz", *folder.glob("init_net.pb")]
+    rows = [["µs", "Two workers", "Two / `simple`", "Two / one", "Eight / two"]]
+    for name, words in subjects.items():
+        contestant = Contestant([program, 4 * options.seconds, *words])
+        race(name, [contestant], (options.rounds + 2) // 3)
+        keys = ("median_us", "over_simple", "over_one", "eight_over_two")
+        rows.append([name, *(figure(contestant.median(key)) for key in keys)])
     yield rows
 
 
@@ -134,21 +133,6 @@ def scale(options: Options) -> Iterator[Rows]:
         for key, unit in measures.values():
             small, large = (contestant.median(key, unit) for contestant in pair)
             rows[-1] += [f"{figure(small)}, then {figure(large)}", ratio(large, small)]
-    yield rows
-
-
-def closures(options: Options) -> Iterator[Rows]:
-    kinds = {"numbers": "A `u64`", "vectors": "A new 1 KiB `Vec`"}
-    program = options.closures or build("bench", "--no-run", "--bench", "closures")
-    header = [cell for name in kinds.values() for cell in (name, "Two / `simple`")]
-    rows = [["Graph, µs", *header, "Best peer, passing nothing"]]
-    for graph in graphs(options, "chain-1000", "fan-1000", "random-1000", "random-10000"):
-        start = [program, graph.with_suffix(".edges")]
-        pairs = [[Contestant([*start, kind, way, options.seconds]) for way in ("parallel", "simple")] for kind in kinds]
-        peers = rivals(options, graph)
-        race(graph.stem, [contestant for pair in pairs for contestant in pair] + peers, options.rounds)
-        cells = [cell for two, simple in pairs for cell in (figure(two.median()), ratio(two.median(), simple.median()))]
-        rows.append([graph.stem, *cells, figure(min(filter(None, (peer.median() for peer in peers)), default=None))])
     yield rows
 
 
@@ -179,7 +163,7 @@ def efficiency(options: Options) -> Iterator[Rows]:
     yield [["Efficiency, by µs per op", *(f"{size:g}" for size in OP_SIZES_US)], *body]
 
 
-PARTS = {"peers": against_peers} | {part.__name__: part for part in (models, scale, closures, callers, efficiency)}
+PARTS = {"peers": against_peers} | {part.__name__: part for part in (workers, scale, callers, efficiency)}
 
 
 def build(*words: str) -> Path:
@@ -197,16 +181,16 @@ def main() -> None:
     parser.add_argument("--parts", default=",".join(PARTS), help="which parts to run, with commas between")
     parser.add_argument("--only", default="*", help="a pattern for the names of the peers' graphs")
     parser.add_argument("--models", type=Path, nargs="*", default=[], help="folders with a model and its inputs.npz")
-    parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--seconds", type=float, default=0.15, help="how long each turn is timed")
+    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--seconds", type=float, default=0.25, help="how long each turn is timed")
     parser.add_argument("--chart", type=Path, help="where the SVG goes, if not in DIR")
     parser.add_argument("--bin", type=Path, help="the ringmail command; by default cargo builds it")
-    parser.add_argument("--closures", type=Path, help="the program of closures.rs; by default cargo builds it")
+    parser.add_argument("--workers-bench", type=Path, help="the program of workers.rs; by default cargo builds it")
     options = parser.parse_args()
     parts = options.parts.split(",")
     if unknown := [part for part in parts if part not in PARTS]:
         parser.error(f"there is no part {unknown[0]!r}; expected some of {', '.join(PARTS)}")
-    for path in (options.peers / "schedulers.sh", *options.models, options.bin, options.closures):
+    for path in (options.peers / "schedulers.sh", *options.models, options.bin, options.workers_bench):
         if path and not path.exists():
             parser.error(f"{path} does not exist")
 

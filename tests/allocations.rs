@@ -51,9 +51,10 @@ fn packed_weights_replace_the_originals() {
     const WEIGHT_BYTES: usize = 512 * 512 * 4;
     let (engine, live) = (Engine::builder().workers(1).build().unwrap(), || BYTES.load(SeqCst) - FREED.load(SeqCst));
     let (mut layers, before) = (Graph::new(), live());
-    for name in ["w0", "w1", "w2", "w3"] {
-        layers.state(name, Tensor::new([512, 512], vec![0.5f32; 512 * 512]).unwrap());
-        layers.op("BatchMatMul").inputs(["x", name]).arg("broadcast", 1).output("x");
+    let mut x = layers.input::<Tensor>("x");
+    for layer in 0..4 {
+        let w = layers.state(format!("w{layer}"), Tensor::new([512, 512], vec![0.5f32; 512 * 512]).unwrap());
+        x = layers.op("Gemm").inputs([x, w]).output(format!("y{layer}"));
     }
     let net = engine.load(layers).wait().unwrap();
     net.run().input("x", Tensor::new([4, 512], vec![1.0f32; 2048]).unwrap()).wait().unwrap();
