@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::io;
 use std::path::Path;
 
+use ringmail_devices::TensorLimit;
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 
@@ -73,7 +74,8 @@ impl Workspace {
     pub fn restore(&self, path: impl AsRef<Path>) -> Pending<()> {
         let (workspace, path) = (self.clone(), path.as_ref().to_owned());
         Pending::new(self.engine.is_virtual(), move || {
-            let tensors = file::with_path("read", &path, |path| decode(&std::fs::read(path)?))?;
+            let limits = &workspace.engine.0.config().limits;
+            let tensors = file::with_path("read", &path, |path| decode(&file::read(path, limits)?, limits.tensor()))?;
             tensors.into_iter().fold(workspace.swap(), |swap, (name, tensor)| swap.set(name, tensor)).wait()?;
             workspace.inner.note_checkpoint(&path);
             Ok(())
@@ -94,7 +96,11 @@ fn view<'a>(name: &str, value: &'a crate::Value) -> io::Result<TensorView<'a>> {
     }
 }
 
-fn decode(bytes: &[u8]) -> io::Result<Vec<(String, Tensor)>> {
+fn decode(bytes: &[u8], limit: TensorLimit) -> io::Result<Vec<(String, Tensor)>> {
+    // The header is JSON, after a length that may look like the start of any other format.
+    if bytes.get(8) != Some(&b'{') && !(1..=8).contains(&bytes.len()) {
+        file::check_not_mistaken(bytes, "a safetensors file")?;
+    }
     let damaged = |error| io::Error::other(format!("it is cut off or not a safetensors file ({error})"));
     let (_, header) = SafeTensors::read_metadata(bytes).map_err(damaged)?;
     if let Some(version) =
@@ -111,6 +117,7 @@ fn decode(bytes: &[u8]) -> io::Result<Vec<(String, Tensor)>> {
                 view.dtype()
             )));
         };
+        limit.check(*dtype, view.shape()).map_err(|error| io::Error::other(format!("`{name}`: {error}")))?;
         let mut tensor = Tensor::zeros(*dtype, view.shape()).map_err(io::Error::other)?;
         tensor.as_mut_bytes().map_err(io::Error::other)?.copy_from_slice(view.data());
         Ok((name, tensor))

@@ -5,11 +5,10 @@ use std::path::Path;
 use std::time::Duration;
 
 use ringmail_actors::OpCost;
-use ringmail_graph::import::without_bom;
 use ringmail_graph::{Net, OpDef};
 use serde::{Deserialize, Serialize};
 
-use crate::{Arg, Device, Error, ErrorKind, Result, file};
+use crate::{Arg, Device, Error, ErrorKind, Limits, Result, file};
 
 const FORMAT: &str = "ringmail-costs";
 const VERSION: u64 = 1;
@@ -127,10 +126,16 @@ impl CostProfile {
 
     /// Reads a file that [`save`](Self::save) wrote, in this version or an earlier one.
     pub fn open(path: impl AsRef<Path>) -> Result<CostProfile> {
+        CostProfile::open_with_limits(path, &Limits::new())
+    }
+
+    /// As [`open`](Self::open), under other limits than the default ones.
+    pub fn open_with_limits(path: impl AsRef<Path>, limits: &Limits) -> Result<CostProfile> {
         let source = path.as_ref().display().to_string();
         let fail = |why: String| Error::new(ErrorKind::File, format!("{source}: {why}"));
-        let bytes = std::fs::read(path).map_err(|error| fail(error.to_string()))?;
-        let profile = CostProfile::parse(&without_bom(&bytes)).map_err(fail)?;
+        let bytes =
+            file::read_json(path.as_ref(), &limits.0, "a cost profile").map_err(|error| fail(error.to_string()))?;
+        let profile = CostProfile::parse(&bytes).map_err(fail)?;
         Ok(CostProfile { source: Some(source), ..profile })
     }
 

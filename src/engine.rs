@@ -12,8 +12,8 @@ use ringmail_ops::Registry;
 
 use crate::trace::Tracer;
 use crate::{
-    Device, DeviceInfo, Error, ErrorKind, Graph, Load, Op, OpResult, OpSpec, OpTypeInfo, Result, SanityCheck, Schema,
-    Settings, Workspace,
+    Device, DeviceInfo, Error, ErrorKind, Graph, Limits, Load, Op, OpResult, OpSpec, OpTypeInfo, Result, SanityCheck,
+    Schema, Settings, Workspace,
 };
 
 /// A pool of CPU workers, any GPUs, and the actors that run nets on them. Clones share it.
@@ -65,6 +65,12 @@ impl EngineBuilder {
     /// The most runs that may wait for their turn. Later ones fail at once as overloaded. By default there is no limit.
     pub fn max_queued(mut self, count: usize) -> EngineBuilder {
         self.settings.max_queued = Some(count);
+        self
+    }
+
+    /// How large nets, tensors, messages and checkpoints may be.
+    pub fn limits(mut self, limits: Limits) -> EngineBuilder {
+        self.settings.limits = limits.0;
         self
     }
 
@@ -175,6 +181,7 @@ impl EngineBuilder {
             max_runs: settings.max_runs,
             max_queued: settings.max_queued.unwrap_or(usize::MAX),
             kept_bytes: settings.kept_memory_mb.saturating_mul(1 << 20),
+            limits: settings.limits,
             seed: settings.seed.unwrap_or_else(|| uuid::Uuid::new_v4().as_u64_pair().1),
             virtual_time: simulation.virtual_time,
             cpu_speeds: (simulation.cpu_gflops, simulation.cpu_memory_gb_per_s),

@@ -1,26 +1,74 @@
 //! Opens and replaces files, pipes included.
 
+use std::borrow::Cow;
 use std::fs::{self, File};
 use std::io::{self, BufReader, BufWriter, Cursor, Read, Seek, Write};
 use std::path::Path;
 
+use ringmail_graph::Limits;
 pub(crate) use ringmail_graph::import::Source;
+use ringmail_graph::import::{mistaken_for, without_bom};
 
 use crate::{Error, ErrorKind, Result};
 
 pub(crate) trait Sink: Write + Seek {}
 impl<T: Write + Seek> Sink for T {}
 
-/// The file's content and its length.
-pub(crate) fn open(path: &Path) -> io::Result<(Box<dyn Source>, u64)> {
-    let mut file = File::open(path)?;
-    let metadata = file.metadata()?;
-    if metadata.is_file() {
-        return Ok((Box::new(BufReader::new(file)), metadata.len()));
-    }
+/// The file, and its length unless it is a pipe or a device.
+fn open_checked(path: &Path, limits: &Limits) -> io::Result<(File, Option<u64>)> {
+    let file = File::open(path)?;
+    let len = Some(file.metadata()?).filter(fs::Metadata::is_file).map(|metadata| metadata.len());
+    limits.check_file("has", len.unwrap_or(0)).map_err(io::Error::other)?;
+    Ok((file, len))
+}
+
+fn read_whole((file, len): (File, Option<u64>), limits: &Limits) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    let len = file.read_to_end(&mut bytes)?;
-    Ok((Box::new(Cursor::new(bytes)), len as u64))
+    bytes.try_reserve_exact(len.unwrap_or(0) as usize).map_err(|_| io::ErrorKind::OutOfMemory)?;
+    let len = file.take(limits.file_bytes().saturating_add(1)).read_to_end(&mut bytes)?;
+    limits.check_file("has at least", len as u64).map_err(io::Error::other)?;
+    Ok(bytes)
+}
+
+/// The file's content and its length.
+pub(crate) fn open(path: &Path, limits: &Limits) -> io::Result<(Box<dyn Source>, u64)> {
+    match open_checked(path, limits)? {
+        (file, Some(len)) => Ok((Box::new(BufReader::new(file)), len)),
+        pipe => read_whole(pipe, limits).map(|bytes| {
+            let len = bytes.len() as u64;
+            (Box::new(Cursor::new(bytes)) as _, len)
+        }),
+    }
+}
+
+/// All of a file.
+pub(crate) fn read(path: &Path, limits: &Limits) -> io::Result<Vec<u8>> {
+    read_whole(open_checked(path, limits)?, limits)
+}
+
+/// Names a file that starts with `start` and is one of those that get passed by mistake.
+pub(crate) fn check_not_mistaken(start: &[u8], expected: &str) -> io::Result<()> {
+    mistaken_for(start).map_or(Ok(()), |what| Err(io::Error::other(format!("the file is {what}; expected {expected}"))))
+}
+
+/// All of a file of JSON, however an editor has saved it.
+pub(crate) fn read_json(path: &Path, limits: &Limits, expected: &str) -> io::Result<Vec<u8>> {
+    let bytes = read(path, limits)?;
+    let text = Some(without_bom(&bytes)).filter(|text| text.len() != bytes.len() || text.as_ptr() != bytes.as_ptr());
+    let text = text.map(Cow::into_owned).unwrap_or(bytes);
+    check_not_mistaken(&text, expected)?;
+    match str::from_utf8(&text) {
+        Err(error) if error.error_len().is_some() => {
+            let line = line_at(&text, error.valid_up_to());
+            Err(io::Error::other(format!("line {line} is not UTF-8; expected {expected}, saved as UTF-8")))
+        }
+        _ => Ok(text),
+    }
+}
+
+/// The number of the line that `offset` is in.
+pub(crate) fn line_at(text: &[u8], offset: usize) -> usize {
+    text.iter().take(offset).filter(|&&byte| byte == b'\n').count() + 1
 }
 
 /// Gives `path` the content that `write` makes, all of it or none.

@@ -53,9 +53,11 @@ mod file;
 mod graph;
 mod host_rules;
 mod info;
+mod limits;
 mod load;
 #[cfg(doctest)]
 mod manual;
+mod mix_ups;
 mod net;
 pub mod npy;
 mod outputs;
@@ -77,6 +79,7 @@ pub use graph::{Blob, BlobName, ClosureInputs, Graph, Included, OpBuilder};
 #[doc(no_inline)]
 pub use half::{bf16, f16};
 pub use info::{ArgInfo, DeviceInfo, OpTypeInfo};
+pub use limits::Limits;
 pub use load::Load;
 pub use net::{Net, Run};
 pub use outputs::Outputs;

@@ -13,7 +13,7 @@ use crate::batch::Batcher;
 use crate::placement::Placing;
 use crate::{
     Batching, BoxFuture, CostProfile, Device, Engine, Error, ErrorKind, Graph, Net, NetType, Observer, OpStart, Plan,
-    Result, Tensor, Workspace, host_rules,
+    Result, Tensor, Workspace, host_rules, mix_ups,
 };
 
 /// The options for loading a graph. `.await` it or [`wait`](Self::wait) to get the [`Net`].
@@ -83,6 +83,8 @@ fn make_plan(engine: &Engine, graph: Graph, mut request: Request) -> Result<ring
     if let Some(mistake) = mistake {
         return Err(Error::new(ErrorKind::BadNet, mistake));
     }
+    let within_limits = engine.0.config().limits.check_net(&net);
+    within_limits.map_err(|why| Failure::new(ErrorKind::BadNet, why)).map_err(in_source(source.as_ref()))?;
     net.external_inputs.extend(inputs.iter().cloned());
     request.inputs.extend(inputs);
     ringmail_graph::Plan::new(Arc::new(net), &engine.0.config().registry, &request).map_err(in_source(source.as_ref()))
@@ -294,6 +296,7 @@ impl Load {
         self.request.for_show = true;
         self.request.workspace.extend(self.workspace.iter().flat_map(|workspace| workspace.inner.names()));
         self.complete_options()?;
+        mix_ups::check_not_swapped(&self.graph, |name| self.request.workspace.contains(name))?;
         let setup = take_setup(&mut self.graph);
         self.request.workspace.extend(names_set_by(&setup));
         if self.placing.is_auto {
@@ -311,12 +314,15 @@ impl Load {
         if !workspace.inner.belongs_to(&engine.0) {
             return Err(Error::new(ErrorKind::BadInput, "the workspace belongs to another engine"));
         }
-        let (setup, in_use) = (take_setup(&mut graph), workspace.inner.names());
+        let mut names: HashSet<_> = workspace.inner.names().into_iter().collect();
+        mix_ups::check_not_swapped(&graph, |name| names.contains(name))?;
+        let (setup, is_in_use) = (take_setup(&mut graph), !names.is_empty());
+        names.extend(names_set_by(&setup));
+        mix_ups::check_input_names(&graph.net, &request, |name| names.contains(name))?;
         let has_init_net = setup.iter().any(|init| !init.net.ops.is_empty());
-        if has_init_net || (!in_use.is_empty() && names_set_by(&setup).next().is_some()) {
+        if has_init_net || (is_in_use && names_set_by(&setup).next().is_some()) {
             // A net that is refused must not first have run a long init net, or replaced the weights of others.
-            let trial =
-                Request { workspace: in_use.into_iter().chain(names_set_by(&setup)).collect(), ..request.clone() };
+            let trial = Request { workspace: names, ..request.clone() };
             let (planner, source, graph) = (engine.clone(), graph.source.clone(), graph.clone());
             let plan =
                 engine.0.compute(move || make_plan(&planner, graph, trial)).await.map_err(Error::from_failure)??;
@@ -325,7 +331,6 @@ impl Load {
         for setup in setup {
             set_up(&workspace, setup, request.mirror_state).await?;
         }
-        warn_of_unknown_inputs(&graph, &request);
         if placing.is_auto {
             request.auto = Some(placing.gather(&engine, Some(&workspace), &[], &options).await?);
         }
@@ -371,22 +376,6 @@ async fn set_up(workspace: &Workspace, mut setup: Graph, mirror_state: bool) -> 
         init.run(RunRequest::default()).await.map_err(in_source(source.as_ref()))?;
     }
     Ok(())
-}
-
-/// An archive may hold more arrays than the net needs, so this is no error. But it may be a misspelling.
-fn warn_of_unknown_inputs(graph: &Graph, request: &Request) {
-    let mut unknown: HashSet<&str> = request.inputs.iter().map(String::as_str).collect();
-    let net = &graph.net;
-    let read = || net.ops.iter().flat_map(|def| &def.inputs).map(Name::as_str);
-    let known = || net.external_inputs.iter().map(String::as_str).chain(read());
-    let has_branches = net.ops.iter().any(|def| matches!(def.kind, OpKind::If(_) | OpKind::Loop(_)));
-    if unknown.is_empty() || has_branches {
-        return;
-    }
-    known().chain(request.outputs.iter().flatten().map(String::as_str)).for_each(|name| _ = unknown.remove(name));
-    for name in request.inputs.iter().filter(|name| unknown.contains(name.as_str())) {
-        tracing::warn!("the net does not read the input {name:?}{}", crate::nearest_hint(name, known()).escape_debug());
-    }
 }
 
 impl IntoFuture for Load {

@@ -13,6 +13,7 @@ pages! {
     Devices "../docs/devices.md"
     Embedding "../docs/embedding.md"
     Extending "../docs/extending.md"
+    Files "../docs/files.md"
     Testing "../docs/testing.md"
     Tracing "../docs/tracing.md"
 }

@@ -1,5 +1,8 @@
 //! An engine's settings, as a file gives them.
 
+use std::borrow::Cow;
+use std::fs::File;
+use std::io::{self, Read};
 use std::path::Path;
 use std::str::FromStr;
 
@@ -9,14 +12,19 @@ use ringmail_actors::trace::TraceSettings;
 use ringmail_devices::cuda::CudaSettings;
 use ringmail_devices::sim::GpuProfile;
 use ringmail_graph::import::without_bom;
+use ringmail_ops::likely_meant;
 use serde::Deserialize;
 
-use crate::{Error, ErrorKind, Result};
+use crate::{Error, ErrorKind, Limits, Result, file};
 
 const MOST_WORKERS: usize = 4096;
 const MOST_GPUS: usize = 1024;
+/// A plan numbers the steps and the versions of blobs with 32 bits.
+const MOST_OPS: usize = 100_000_000;
+/// The size of a settings file, which cannot set its own limit.
+const MOST_MB: u64 = 16;
 
-/// An engine's settings, read from TOML. `configs/default.toml` and `configs/cluster.toml` list every key.
+/// An engine's settings, read from TOML. `docs/settings.md` lists every key.
 ///
 /// ```
 /// let settings: ringmail::Settings = "workers = 2\n[simulation]\ngpus = 4".parse()?;
@@ -34,6 +42,7 @@ pub struct Settings {
     pub(crate) seed: Option<u64>,
     pub(crate) sanity_check: SanityCheck,
     pub(crate) stall_timeout_ms: u64,
+    pub(crate) limits: ringmail_graph::Limits,
     pub(crate) tracing: TraceSettings,
     pub(crate) cuda: CudaSettings,
     pub(crate) cluster: ClusterSettings,
@@ -60,6 +69,7 @@ impl Default for Settings {
             seed: None,
             sanity_check: SanityCheck::Off,
             stall_timeout_ms: 30_000,
+            limits: ringmail_graph::Limits::default(),
             tracing: TraceSettings::default(),
             cuda: CudaSettings::default(),
             cluster: ClusterSettings::default(),
@@ -80,15 +90,60 @@ impl Default for Simulation {
     }
 }
 
+fn read_settings(path: &Path) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    let len = File::open(path)?.take((MOST_MB << 20) + 1).read_to_end(&mut bytes)?;
+    let text = without_bom(&bytes);
+    // A file that sets nothing is as good as none.
+    if !text.is_empty() {
+        file::check_not_mistaken(&text, "settings in TOML")?;
+    }
+    if len as u64 > MOST_MB << 20 {
+        return Err(io::Error::other(format!("the file has more than {MOST_MB} MB; expected settings in TOML")));
+    }
+    Ok(text.into_owned())
+}
+
+/// The parser's message, with the likely cause where it is a common one.
+fn explain(error: &toml::de::Error, text: &str) -> String {
+    let message = error.message();
+    // The parser quotes the unknown word, and then each that it knows.
+    let mut quoted = message.split('`').skip(1).step_by(2);
+    let meant = quoted.next().filter(|_| message.starts_with("unknown ")).and_then(|word| likely_meant(word, quoted));
+    let line = error.span().map(|span| file::line_at(text.as_bytes(), span.start));
+    let content = line.and_then(|line| text.split('\n').nth(line - 1)).unwrap_or_default();
+    let cause = match meant {
+        Some(meant) => format!("{}; did you mean `{meant}`?", message.split(", expected").next().unwrap_or(message)),
+        None if content.contains('\\') && ["escape", "unicode"].iter().any(|word| message.contains(word)) => {
+            format!("{message}; put a Windows path in single quotes, as in 'C:\\data'")
+        }
+        None if content.contains(['\u{201c}', '\u{2018}']) => format!("{message}; use straight quotes"),
+        None if content.contains(|c: char| c.is_whitespace() && !c.is_ascii()) => {
+            format!("{message}; the line has a no-break space or the like")
+        }
+        None if content.trim_start().starts_with('{') => "the file is JSON; expected settings in TOML".into(),
+        None => match message.rsplit_once("expected ") {
+            Some((found, "usize" | "u64" | "u32")) => format!("{found}expected a whole number, 0 or more"),
+            Some((found, "i64")) => format!("{found}expected a whole number"),
+            Some((found, "f64")) => format!("{found}expected a number"),
+            _ => message.into(),
+        },
+    };
+    line.map(|line| format!("line {line}: {cause}")).unwrap_or(cause)
+}
+
 impl Settings {
     /// Reads a TOML file. A key that is not known is an error. Paths of certificates start from the file's folder.
     pub fn open(path: impl AsRef<Path>) -> Result<Settings> {
         let path = path.as_ref();
         let fail = |kind, why: &dyn std::fmt::Display| Error::new(kind, format!("{}: {why}", path.display()));
-        let bytes = std::fs::read(path).map_err(|error| fail(ErrorKind::File, &error))?;
-        // Only comments can hold anything but ASCII, so an old code page does no harm.
-        let parsed = String::from_utf8_lossy(&without_bom(&bytes)).parse();
-        let mut settings: Settings = parsed.map_err(|error: Error| fail(error.kind(), &error))?;
+        let bytes = read_settings(path).map_err(|error| fail(ErrorKind::File, &error))?;
+        // An old code page does no harm in comments.
+        let text = String::from_utf8_lossy(&bytes);
+        let mut settings: Settings = text.parse().map_err(|error: Error| fail(error.kind(), &error))?;
+        if matches!(text, Cow::Owned(_)) && format!("{settings:?}").contains(char::REPLACEMENT_CHARACTER) {
+            return Err(fail(ErrorKind::Settings, &"a name or a path is not UTF-8; save the file as UTF-8"));
+        }
         for file in
             settings.cluster.tls.iter_mut().flat_map(|tls| [&mut tls.authority, &mut tls.certificate, &mut tls.key])
         {
@@ -102,6 +157,11 @@ impl Settings {
         self.workers
     }
 
+    /// The limits, for reading files under them.
+    pub fn limits(&self) -> Limits {
+        Limits(self.limits)
+    }
+
     pub(crate) fn check(&self) -> Result<()> {
         self.tracing.sampling().map_err(|why| Error::new(ErrorKind::Settings, format!("in `[tracing]`, {why}")))?;
         self.cluster.check().map_err(|why| Error::new(ErrorKind::Settings, why))?;
@@ -112,11 +172,15 @@ impl Settings {
             ("workers", self.workers.unwrap_or(1) as f64, 1.0..=MOST_WORKERS as f64),
             ("max_runs", self.max_runs as f64, count.clone()),
             ("stall_timeout_ms", self.stall_timeout_ms as f64, count.clone()),
+            ("limits.file_mb", self.limits.file_mb as f64, count.clone()),
+            ("limits.tensor_mb", self.limits.tensor_mb as f64, count.clone()),
+            ("limits.message_mb", self.limits.message_mb as f64, count.clone()),
+            ("limits.ops", self.limits.ops as f64, 1.0..=MOST_OPS as f64),
+            ("limits.nesting", self.limits.nesting as f64, 0.0..=ringmail_graph::Limits::DEEPEST as f64),
             ("cuda.cards.len()", self.cuda.cards.as_ref().map_or(0, Vec::len) as f64, 0.0..=MOST_GPUS as f64),
             ("cluster.timeout_ms", cluster.timeout_ms as f64, 100.0..=day_ms),
             ("cluster.connect_timeout_ms", cluster.connect_timeout_ms as f64, 0.0..=day_ms),
             ("cluster.keep_ms", cluster.keep_ms as f64, 0.0..=day_ms),
-            ("cluster.max_blob_mb", cluster.max_blob_mb as f64, count.clone()),
             ("cluster.link.latency_us", cluster.link.latency_us, latency.clone()),
             ("cluster.link.gb_per_s", cluster.link.gb_per_s, speed.clone()),
             ("simulation.gpus", *gpus as f64, 0.0..=MOST_GPUS as f64),
@@ -125,7 +189,7 @@ impl Settings {
             ("simulation.gpu.gflops", gpu.gflops, speed.clone()),
             ("simulation.gpu.memory_gb_per_s", gpu.memory_gb_per_s, speed.clone()),
             ("simulation.gpu.memory_mb", gpu.memory_mb, speed.clone()),
-            ("simulation.gpu.concurrent_kernels", gpu.concurrent_kernels as f64, count),
+            ("simulation.gpu.concurrent_kernels", gpu.concurrent_kernels as f64, 1.0..=MOST_WORKERS as f64),
             ("simulation.gpu.launch_latency_us", gpu.launch_latency_us, latency.clone()),
             ("simulation.gpu.link_latency_us", gpu.link_latency_us, latency),
             ("simulation.gpu.host_link_gb_per_s", gpu.host_link_gb_per_s, speed.clone()),
@@ -143,13 +207,10 @@ impl FromStr for Settings {
     type Err = Error;
 
     fn from_str(text: &str) -> Result<Settings> {
-        let settings: Settings = toml::from_str(text).map_err(|error| {
-            let line = error
-                .span()
-                .map(|span| text.as_bytes()[..span.start].iter().filter(|&&byte| byte == b'\n').count() + 1);
-            let place = line.map(|line| format!("line {line}: ")).unwrap_or_default();
-            Error::new(ErrorKind::Settings, format!("{place}{}", error.message()))
-        })?;
+        // TOML does not take a carriage return alone for the end of a line.
+        let text = &text.replace("\r\n", "\n").replace('\r', "\n");
+        let settings: Settings =
+            toml::from_str(text).map_err(|error| Error::new(ErrorKind::Settings, explain(&error, text)))?;
         settings.check().map(|()| settings)
     }
 }

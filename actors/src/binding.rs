@@ -52,7 +52,7 @@ impl Binding {
         host: &dyn Host,
     ) -> Result<Binding, Failure> {
         let mut values = HashMap::with_capacity(entries.len() + plan.folded.len());
-        let host = &Unpooled { host, memory: BufferPool::new(0) };
+        let host = &Unpooled { host, memory: BufferPool::with_tensor_limit(0, host.memory().tensor_limit()) };
         let mut changed = HashSet::new();
         for (index, (read, entry)) in plan.state_reads.iter().zip(&entries).enumerate() {
             let value = if needs_host_copy(read, entry) { entry.on_host(&read.port.name)? } else { entry.value() };

@@ -43,6 +43,8 @@ pub struct Config {
     pub max_queued: usize,
     /// The most unused host memory to keep for later runs.
     pub kept_bytes: usize,
+    /// How large nets, tensors and messages may be.
+    pub limits: ringmail_graph::Limits,
     /// Seeds random ops.
     pub seed: u64,
     /// Whether time is virtual.
@@ -189,7 +191,7 @@ impl Runtime {
         let shared = Arc::new(Shared {
             tracer: Tracer::new(&config, &clock, driver.clone(), &stage)?,
             driver,
-            memory: BufferPool::new(config.kept_bytes),
+            memory: BufferPool::with_tensor_limit(config.kept_bytes, config.limits.tensor()),
             loaded_nets: AtomicU64::new(0),
             workers: Workers::new(&config, &clock)?,
             // These two share a thread, so a message between them wakes nobody.

@@ -27,8 +27,9 @@ impl Run {
     /// The step has started and not yet ended, and the caller does not touch it again.
     pub unsafe fn start_loop(self: &Arc<Self>, step: u32) {
         self.watch.iter().for_each(|watch| watch.leave_worker(step));
+        let limit = self.shared.memory.tensor_limit();
         // SAFETY: passed on to the caller.
-        unsafe { self.next_turn(step, || Turns::new(self.loop_of(step), &self.inputs(step))) }
+        unsafe { self.next_turn(step, || Turns::new(self.loop_of(step), &self.inputs(step), limit)) }
     }
 
     /// Goes on with a `Loop` step whose body has given `outputs`.

@@ -172,6 +172,9 @@ pub struct BenchFlags {
 pub struct ReportFlags {
     /// A trace that ringmail wrote
     pub trace: PathBuf,
+    /// Settings, of which the limit on a file's size counts here
+    #[arg(long, value_name = "FILE")]
+    pub config: Option<PathBuf>,
     /// The run to report on, by its number [default: the slowest]
     #[arg(long, value_name = "N")]
     pub run: Option<u64>,

@@ -92,7 +92,7 @@ pub fn ops(flags: &OpsFlags, out: &mut impl Write) -> Outcome {
 }
 
 pub fn devices(flags: &DevicesFlags, out: &mut impl Write) -> Outcome {
-    let engine = engine_builder(&flags.engine, None)?.build().map_err(refused)?;
+    let engine = engine_builder(&flags.engine)?.build().map_err(refused)?;
     let (mut devices, no_cuda) = (engine.devices(), engine.why_no_cuda());
     devices.extend(engine.block_on(engine.remote_devices()).map_err(refused)?);
     if flags.json {

@@ -59,8 +59,8 @@ fn run_repeatedly(loaded: &Loaded, flags: &RunFlags) -> Outcome<(Vec<(String, Te
         }
         let start = loaded.engine.now();
         let outputs = loaded.engine.block_on(run).map_err(|error| match flags.runs {
-            1 => failed(error),
-            runs => failed(format!("run {number} of {runs}: {error}")),
+            1 => failed(loaded.explain(error)),
+            runs => failed(format!("run {number} of {runs}: {}", loaded.explain(error))),
         })?;
         progress.step();
         Outcome::Ok((outputs, loaded.engine.now() - start))

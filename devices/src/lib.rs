@@ -19,6 +19,7 @@ pub mod pool;
 pub mod sim;
 mod sync;
 mod tensor;
+mod tensor_limit;
 mod value;
 
 pub use accelerator::{Accelerator, Cost, Kernel, Origin, Stream};
@@ -33,6 +34,7 @@ pub use half::{bf16, f16};
 pub use memory::BufferPool;
 pub use parse_error::ParseError;
 pub use tensor::{Layout, Shape, Tensor, TensorError, TensorInternals, element_count};
+pub use tensor_limit::{TensorLimit, check_room};
 pub use value::{Value, ValueInternals};
 
 /// Implements `Debug` as the type's name alone, for public types that have nothing stable to show.

@@ -18,7 +18,7 @@ use parking_lot::Mutex;
 use crate::buffer::Buffer;
 #[cfg(target_os = "linux")]
 use crate::huge_pages;
-use crate::{DType, Tensor, TensorError};
+use crate::{DType, Tensor, TensorError, TensorLimit};
 
 /// A cache line, and the widest vector.
 const ALIGN: usize = 64;
@@ -135,41 +135,60 @@ impl Shelves {
 
 /// Keeps freed host buffers, up to a limit, so that a steady run asks the system for no memory.
 #[derive(Clone)]
-pub struct BufferPool(Arc<Mutex<Shelves>>);
+pub struct BufferPool(Arc<Pool>);
+
+struct Pool {
+    shelves: Mutex<Shelves>,
+    tensor_limit: TensorLimit,
+}
 
 impl BufferPool {
     /// A pool that keeps at most `limit_bytes` of unused memory.
     pub fn new(limit_bytes: usize) -> BufferPool {
-        BufferPool(Arc::new(Mutex::new(Shelves { limit_bytes, ..Shelves::default() })))
+        BufferPool::with_tensor_limit(limit_bytes, TensorLimit::NONE)
+    }
+
+    /// As [`new`](Self::new), for a pool that refuses larger tensors.
+    pub fn with_tensor_limit(limit_bytes: usize, tensor_limit: TensorLimit) -> BufferPool {
+        BufferPool(Arc::new(Pool { shelves: Mutex::new(Shelves { limit_bytes, ..Shelves::default() }), tensor_limit }))
+    }
+
+    /// How large its tensors may be.
+    pub fn tensor_limit(&self) -> TensorLimit {
+        self.0.tensor_limit
     }
 
     /// A tensor whose elements are valid but arbitrary. Its memory comes back here when it is dropped.
     pub fn tensor(&self, dtype: DType, shape: &[usize]) -> Result<Tensor, TensorError> {
         if matches!(dtype, DType::Bool | DType::String) {
+            self.0.tensor_limit.check(dtype, shape)?;
             // Old bytes would not be valid values of these types.
             return Tensor::zeros(dtype, shape);
         }
-        Tensor::with_buffer(dtype, shape, |bytes| Ok(Buffer::from_block(self.take(bytes)?, Some(self.clone()))))
+        Tensor::with_buffer(dtype, shape, |bytes| {
+            self.0.tensor_limit.check_bytes(format_args!("a tensor of {dtype}{shape:?}"), bytes)?;
+            Ok(Buffer::from_block(self.take(bytes)?, Some(self.clone())))
+        })
     }
 
     /// How many blocks the pool has had to get from the system.
     pub fn fresh_blocks(&self) -> u64 {
-        self.0.lock().fresh_blocks
+        self.0.shelves.lock().fresh_blocks
     }
 
     /// The unused memory that the pool holds.
     pub fn kept_bytes(&self) -> usize {
-        self.0.lock().kept_bytes
+        self.0.shelves.lock().kept_bytes
     }
 
     /// Gives all unused memory back to the system.
     pub fn trim(&self) {
-        let _blocks = self.0.lock().take_older(u64::MAX);
+        let _blocks = self.0.shelves.lock().take_older(u64::MAX);
     }
 
     fn take(&self, bytes: usize) -> Result<Block, TensorError> {
         let (class, capacity) = size_class(bytes);
-        let mut shelves = self.0.lock();
+        let mut shelves = self.0.shelves.lock();
         if let Some(block) = shelves.take_latest(class..class + reach(capacity) + 1) {
             return Ok(block);
         }
@@ -183,7 +202,7 @@ impl BufferPool {
 
     pub(crate) fn give_back(&self, block: Block) {
         let (class, capacity) = size_class(block.capacity);
-        let mut shelves = self.0.lock();
+        let mut shelves = self.0.shelves.lock();
         shelves.tick += 1;
         let since = shelves.tick;
         let stale = since.is_multiple_of(IDLE_TICKS).then(|| shelves.take_older(since - IDLE_TICKS));

@@ -24,7 +24,7 @@ pub enum Layout {
 
 /// A tensor was asked for something it cannot give, or could not be made.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct TensorError(String);
+pub struct TensorError(pub(crate) String);
 
 impl TensorError {
     pub(crate) fn out_of_memory(bytes: usize) -> TensorError {

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use ringmail_devices::{DType, ErrorKind, Failure, Value, ValueInternals};
+use ringmail_devices::{DType, ErrorKind, Failure, TensorLimit, Value, ValueInternals};
 use ringmail_ops::exec::{self, Later, Started};
 use ringmail_ops::{OpError, OpErrorInternals, OpResult, Registry, SerialHost, mix_seed};
 
@@ -66,7 +66,8 @@ impl Interpreter<'_> {
 
     fn run_loop(&self, def: &OpDef, of: &Loop, blobs: &mut Blobs, seed: impl Fn(u64) -> u64) -> Result<(), Failure> {
         let failed = |error: OpError| Failure::new(ErrorKind::Op, error.describe(&def.inputs));
-        let mut turns = read_all(def, blobs).and_then(|inputs| Turns::new(of, &inputs)).map_err(failed)?;
+        let mut turns =
+            read_all(def, blobs).and_then(|inputs| Turns::new(of, &inputs, TensorLimit::NONE)).map_err(failed)?;
         let mut inner = blobs.clone();
         while let Some(inputs) = turns.begin(of).map_err(failed)? {
             inner.extend(of.body.external_inputs.iter().cloned().zip(inputs));

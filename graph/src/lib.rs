@@ -5,6 +5,7 @@
 pub mod import;
 pub mod interpret;
 pub mod ir;
+mod limits;
 mod net;
 pub mod plan;
 pub mod program;
@@ -12,6 +13,7 @@ pub mod rewrite;
 mod tensor_type;
 mod turns;
 
+pub use limits::Limits;
 pub use net::{Name, Net, NetType, OpDef, OpKind};
 pub use plan::{Plan, Request};
 pub use tensor_type::{Dimension, TensorType};

@@ -1,9 +1,12 @@
 //! What a `Loop` does between the turns of its body. The interpreter and the engine both go by this.
 
-use ringmail_devices::{DType, Shape, Tensor, Value, ValueInternals};
+use ringmail_devices::{DType, Shape, Tensor, TensorInternals, TensorLimit, Value, ValueInternals};
 use ringmail_ops::{OpError, OpResult};
 
 use crate::Net;
+
+/// What a slice counts as at least. Each is a tensor of its own until the loop ends.
+const LEAST_SLICE_BYTES: usize = 1024;
 
 /// The axis along which a tensor has one slice for each turn.
 #[derive(Clone, Copy, Debug, Default)]
@@ -52,6 +55,7 @@ pub struct Turns {
     /// Each with its axis.
     sliced: Vec<(Tensor, usize)>,
     slices: Vec<Vec<Tensor>>,
+    limit: TensorLimit,
 }
 
 fn only<T: ringmail_devices::Element>(value: &Value) -> Result<T, String> {
@@ -92,8 +96,8 @@ fn copy(source: &Tensor, target: &mut Tensor, starts: impl Iterator<Item = (usiz
 }
 
 impl Turns {
-    /// Starts from the op's inputs.
-    pub fn new(of: &Loop, inputs: &[Value]) -> OpResult<Turns> {
+    /// Starts from the op's inputs. `limit` is for the stacked outputs.
+    pub fn new(of: &Loop, inputs: &[Value], limit: TensorLimit) -> OpResult<Turns> {
         let given = |index: usize| Some(&inputs[index]).filter(|value| value.is_set());
         let mut most = given(0).map_or(Ok(i64::MAX), only).map_err(|why| OpError::input(0, why))?;
         let goes_on = given(1).map_or(Ok(true), only).map_err(|why| OpError::input(1, why))?;
@@ -111,7 +115,7 @@ impl Turns {
             sliced.push((tensor, axis));
         }
         let carried = inputs[2..of.first_sliced()].to_vec();
-        Ok(Turns { done: 0, most, goes_on, carried, sliced, slices: vec![Vec::new(); of.stacked.len()] })
+        Ok(Turns { done: 0, most, goes_on, carried, sliced, slices: vec![Vec::new(); of.stacked.len()], limit })
     }
 
     /// How many turns have ended.
@@ -151,6 +155,8 @@ impl Turns {
                 return Err(unfit(name, format!("is {}, expected {} as before", describe(slice), describe(other))));
             }
             slices.push(slice.clone());
+            let bytes = slices.len().saturating_mul(slice.byte_len().max(LEAST_SLICE_BYTES));
+            self.limit.check_bytes(format_args!("{} turns of the body's `{name}`", slices.len()), bytes)?;
         }
         outputs.remove(0);
         (self.carried, self.done) = (outputs, turn + 1);
@@ -167,6 +173,9 @@ impl Turns {
             let mut shape = Shape::from_slice(shape);
             shape.insert(axis, slices.len());
             let mut whole = Tensor::zeros(dtype, &shape)?;
+            if dtype == DType::String {
+                self.limit.check_copies(whole.len(), slices.iter())?;
+            }
             for (turn, slice) in slices.iter().enumerate() {
                 let (starts, len) = runs(&shape, axis, sweep.position(turn, slices.len()));
                 copy(slice, &mut whole, starts.enumerate().map(|(row, start)| (row * len, start)), len)?;

@@ -6,7 +6,7 @@ use std::mem::ManuallyDrop;
 use std::ops::Deref;
 use std::time::Duration;
 
-use ringmail_devices::{DType, Element, Tensor, TensorInternals, Value, ValueInternals};
+use ringmail_devices::{DType, Element, Tensor, TensorInternals, Value, ValueInternals, element_count};
 
 use crate::exec::{Counting, Later, Slot};
 use crate::{Host, OpError, OpResult, mix_seed};
@@ -134,7 +134,17 @@ impl OpContext<'_> {
 
     /// A tensor for scratch work. It is recycled, so its elements are arbitrary.
     pub fn alloc(&self, dtype: DType, shape: &[usize]) -> OpResult<Tensor> {
+        if dtype == DType::String {
+            self.check_strings(shape)?;
+        }
         Ok(self.host.memory().tensor(dtype, shape)?)
+    }
+
+    /// A tensor of strings will hold copies of those in the inputs, which take memory of their own.
+    #[cold]
+    fn check_strings(&self, shape: &[usize]) -> OpResult {
+        let inputs = (0..self.input_count()).filter_map(|index| self.input(index).ok());
+        Ok(self.host.memory().tensor_limit().check_copies(element_count(shape)?, inputs)?)
     }
 
     /// Moves an input out for use as an output, if nothing else needs its memory. It can then no longer be read.

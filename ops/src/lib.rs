@@ -26,7 +26,7 @@ pub use error::{OpError, OpErrorInternals, OpResult};
 pub use gpu_context::{GpuContext, GpuContextInternals, Locate};
 pub use host::{Host, SerialHost, mix_seed};
 pub use op::{Op, OpSpec};
-pub use registry::{Registry, nearest_hint};
+pub use registry::{Registry, likely_meant, nearest_hint};
 pub use schema::{Schema, SchemaInternals};
 pub use shape_context::{PlannedOutput, ShapeContext, ShapeContextInternals};
 

@@ -15,7 +15,7 @@ pub use include::Included;
 pub use op_builder::OpBuilder;
 use ringmail_graph::{Name, Net, OpDef, import};
 
-use crate::{Error, ErrorKind, Pending, Result, Tensor, Value};
+use crate::{Error, ErrorKind, Limits, Pending, Result, Tensor, Value};
 
 /// A list of ops over named blobs. It means what the ops do when run in order.
 ///
@@ -109,10 +109,15 @@ impl Graph {
     /// A model's initializers become its [`state`](Self::state). One that needs what is not supported is refused, with
     /// a list of all that is missing.
     pub fn open(path: impl AsRef<Path>) -> Result<Graph> {
+        Graph::open_with_limits(path, &Limits::new())
+    }
+
+    /// As [`open`](Self::open), under other limits than the default ones.
+    pub fn open_with_limits(path: impl AsRef<Path>, limits: &Limits) -> Result<Graph> {
         let source = path.as_ref().display().to_string();
         let in_file = |error: &dyn fmt::Display| Error::new(ErrorKind::File, format!("{source}: {error}"));
-        let (mut content, _) = crate::file::open(path.as_ref()).map_err(|error| in_file(&error))?;
-        let graph = Graph::read(&mut *content, Some(path.as_ref())).map_err(|error| in_file(&error))?;
+        let (mut content, _) = crate::file::open(path.as_ref(), &limits.0).map_err(|error| in_file(&error))?;
+        let graph = Graph::read(&mut *content, Some(path.as_ref()), limits).map_err(|error| in_file(&error))?;
         Ok(Graph { source: Some(source), ..graph })
     }
 
@@ -124,12 +129,19 @@ impl Graph {
 
     /// Reads the content of a file that [`open`](Self::open) would take. A model with external data needs its file.
     pub fn from_bytes(bytes: impl AsRef<[u8]>) -> Result<Graph> {
-        Graph::read(&mut std::io::Cursor::new(bytes.as_ref()), None)
+        Graph::from_bytes_with_limits(bytes, &Limits::new())
     }
 
-    fn read(content: &mut dyn import::Source, path: Option<&Path>) -> Result<Graph> {
+    /// As [`from_bytes`](Self::from_bytes), under other limits than the default ones.
+    pub fn from_bytes_with_limits(bytes: impl AsRef<[u8]>, limits: &Limits) -> Result<Graph> {
+        let bytes = bytes.as_ref();
+        limits.0.check_file("has", bytes.len() as u64).map_err(|why| Error::new(ErrorKind::File, why))?;
+        Graph::read(&mut std::io::Cursor::new(bytes), None, limits)
+    }
+
+    fn read(content: &mut dyn import::Source, path: Option<&Path>, limits: &Limits) -> Result<Graph> {
         let import::Imported { net, state } =
-            import::read(content, path).map_err(|error| Error::new(ErrorKind::File, error))?;
+            import::read(content, path, &limits.0).map_err(|error| Error::new(ErrorKind::File, error))?;
         let state: Vec<_> = state.into_iter().map(|(name, tensor)| (name, tensor.into())).collect();
         Ok(Graph { net, state, ..Graph::default() })
     }

@@ -3,6 +3,8 @@
 use std::collections::HashSet;
 use std::io::{self, Read};
 
+use ringmail_devices::check_room;
+use ringmail_graph::Limits;
 use zip::write::SimpleFileOptions;
 use zip::{CompressionMethod, ZipArchive, ZipWriter};
 
@@ -12,13 +14,27 @@ use crate::file::{Sink, Source};
 
 const SUFFIX: &str = ".npy";
 
-pub(super) fn read(mut source: impl Source) -> io::Result<Vec<(String, Tensor)>> {
+pub(super) fn read(mut source: impl Source, limits: &Limits) -> io::Result<Vec<(String, Tensor)>> {
     let start = read_start(&mut source)?;
     if !start.starts_with(b"PK") {
-        return Err(wrong_format(&start, "an npz archive, as `numpy.savez` writes"));
+        return Err(wrong_format(
+            &start,
+            source,
+            "an npz archive, with a name for each array, as `numpy.savez` writes",
+        ));
     }
     let mut archive = ZipArchive::new(source)
         .map_err(|error| invalid(format!("the file is cut off or damaged; expected a whole zip archive ({error})")))?;
+    // No entry is read beyond the size that it claims.
+    let sizes = (0..archive.len()).map(|index| archive.by_index_raw(index).map_or(0, |entry| entry.size()));
+    let unpacked = sizes.fold(0, u64::saturating_add);
+    limits.check_file("unpacks to", unpacked).map_err(invalid)?;
+    check_room(unpacked as usize).map_err(invalid)?;
+    if archive.file_names().any(|name| name.is_ok_and(|name| name.ends_with("/data.pkl"))) {
+        return Err(invalid(
+            "the file is a pickle that `torch.save` wrote; expected an npz archive (use `numpy.savez`)",
+        ));
+    }
     let mut arrays = Vec::new();
     for index in 0..archive.len() {
         let mut entry = archive.by_index(index).map_err(|error| invalid(format!("entry {index}: {error}")))?;
@@ -30,7 +46,8 @@ pub(super) fn read(mut source: impl Source) -> io::Result<Vec<(String, Tensor)>>
         let name = path.strip_suffix(SUFFIX).unwrap_or(&path);
         let len = entry.size();
         // The checksum is only compared at the entry's end.
-        let tensor = array::read(&mut entry, len).and_then(|tensor| entry.read(&mut [0]).map(|_| tensor));
+        let tensor =
+            array::read(&mut entry, len, limits.tensor()).and_then(|tensor| entry.read(&mut [0]).map(|_| tensor));
         arrays.push((name.to_string(), tensor.map_err(|error| about(name, error))?));
     }
     Ok(arrays)

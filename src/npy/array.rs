@@ -2,17 +2,18 @@
 
 use std::io::{self, Read, Write};
 
-use ringmail_devices::element_count;
+use ringmail_devices::{TensorLimit, element_count};
 
 use super::header::{Header, Item};
 use super::invalid;
 use crate::{DType, Tensor, bf16};
 
 /// Reads the array that fills the `len` bytes of `source`.
-pub(super) fn read(source: &mut impl Read, len: u64) -> io::Result<Tensor> {
+pub(super) fn read(source: &mut impl Read, len: u64, limit: TensorLimit) -> io::Result<Tensor> {
     let (header, header_len) = Header::read(source)?;
     let (shape, size) = (&header.shape, header.item.size());
-    let needed = element_count(shape).map_err(invalid)? as u128 * size as u128;
+    let count = element_count(shape).map_err(invalid)?;
+    let needed = count as u128 * size as u128;
     let present = u128::from(len.saturating_sub(header_len));
     if needed != present {
         let cause = if present < needed { "cut off" } else { "damaged" };
@@ -20,13 +21,21 @@ pub(super) fn read(source: &mut impl Read, len: u64) -> io::Result<Tensor> {
             "the file is {cause}: expected {needed} bytes of data for shape {shape:?}, found {present}"
         )));
     }
+    match header.item {
+        Item::Number(dtype) => limit.check(dtype, shape),
+        _ => limit.check_strings(count, size),
+    }
+    .map_err(invalid)?;
     let mut stored = match header.item {
         Item::Number(dtype) => Tensor::zeros(dtype, shape),
         _ => Tensor::zeros(DType::U8, [usize::try_from(needed).map_err(invalid)?]),
     }
     .map_err(invalid)?;
     let bytes = stored.as_mut_bytes().map_err(invalid)?;
-    source.read_exact(bytes)?;
+    source.read_exact(bytes).map_err(|error| match error.kind() {
+        io::ErrorKind::UnexpectedEof => invalid(format!("the file is cut off: expected {needed} bytes of data")),
+        _ => error,
+    })?;
     match header.item {
         Item::Number(DType::Bool) => bytes.iter_mut().for_each(|byte| *byte = u8::from(*byte != 0)),
         Item::Number(_) if header.swapped => bytes.chunks_exact_mut(size).for_each(<[u8]>::reverse),

@@ -85,7 +85,7 @@ impl Header {
                 return Err(invalid(format!("the npy version is {major}.{minor}; expected 1 to 3")));
             }
             _ if !start.is_empty() && start.iter().zip(MAGIC).all(|(a, b)| a == b) => return Err(cut_off()),
-            _ => return Err(wrong_format(&start, "an npy array, as `numpy.save` writes")),
+            _ => return Err(wrong_format(&start, source, "an npy array, as `numpy.save` writes")),
         };
         let mut fill = |bytes: &mut [u8]| {
             let at_end = |error: &io::Error| error.kind() == io::ErrorKind::UnexpectedEof;

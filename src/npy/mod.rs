@@ -18,23 +18,33 @@ mod archive;
 mod array;
 mod header;
 
-use std::io;
+use std::io::{self, Read};
 use std::path::Path;
 
 use crate::file::{self, with_path};
-use crate::{Result, Tensor};
+use crate::{Limits, Result, Tensor};
 
 /// Reads the array in a `.npy` file.
 pub fn read(path: impl AsRef<Path>) -> Result<Tensor> {
+    read_with_limits(path, &Limits::new())
+}
+
+/// As [`read`], under other limits than the default ones.
+pub fn read_with_limits(path: impl AsRef<Path>, limits: &Limits) -> Result<Tensor> {
     with_path("read", path.as_ref(), |path| {
-        let (mut source, len) = file::open(path)?;
-        array::read(&mut source, len)
+        let (mut source, len) = file::open(path, &limits.0)?;
+        array::read(&mut source, len, limits.0.tensor())
     })
 }
 
 /// Reads the arrays in a `.npz` file, with their names, in the file's order.
 pub fn read_archive(path: impl AsRef<Path>) -> Result<Vec<(String, Tensor)>> {
-    with_path("read", path.as_ref(), |path| archive::read(file::open(path)?.0))
+    read_archive_with_limits(path, &Limits::new())
+}
+
+/// As [`read_archive`], under other limits than the default ones.
+pub fn read_archive_with_limits(path: impl AsRef<Path>, limits: &Limits) -> Result<Vec<(String, Tensor)>> {
+    with_path("read", path.as_ref(), |path| archive::read(file::open(path, &limits.0)?.0, &limits.0))
 }
 
 /// Writes a `.npy` file. NumPy has no `bfloat16`, so that is written as `float32`.
@@ -54,23 +64,16 @@ fn invalid(message: impl ToString) -> io::Error {
     io::Error::new(io::ErrorKind::InvalidData, message.to_string())
 }
 
-/// The error for a file that begins with `start`, which is not how `expected` begins.
-fn wrong_format(start: &[u8], expected: &str) -> io::Error {
-    let found = match start {
-        [] => "the file is empty",
-        [b'P', b'K', ..] => "it is a zip archive, such as an npz file",
-        [0x93, b'N', ..] => "it is a single npy array, which has no name",
-        [0x80, 2..=5, ..] => "it is a Python pickle",
-        _ if start.starts_with(b"version ") => "it is a Git LFS pointer (`git lfs pull` fetches the real file)",
-        _ if start.trim_ascii_start().starts_with(b"<") => "it is a web page (download the raw file)",
-        _ => "it is in another format",
-    };
-    invalid(format!("{found}; expected {expected}"))
+/// The error for a file that begins with `start` and goes on in `source`, which is not how `expected` begins.
+fn wrong_format(start: &[u8], source: impl Read, expected: &str) -> io::Error {
+    let mut longer = start.to_vec();
+    let checked = source.take(256).read_to_end(&mut longer).and_then(|_| file::check_not_mistaken(&longer, expected));
+    checked.err().unwrap_or_else(|| invalid(format!("the file is in another format; expected {expected}")))
 }
 
 /// The first few bytes, or fewer if that is all.
-fn read_start(source: &mut impl io::Read) -> io::Result<Vec<u8>> {
+fn read_start(source: &mut impl Read) -> io::Result<Vec<u8>> {
     let mut start = Vec::new();
-    io::Read::read_to_end(&mut io::Read::take(source, 8), &mut start)?;
+    source.take(8).read_to_end(&mut start)?;
     Ok(start)
 }

@@ -32,11 +32,10 @@ use std::time::Duration;
 
 pub use ringmail_actors::trace::{Event, EventKind, Sampling};
 use ringmail_actors::trace::{Recording, RunRecord, read_chrome, write_chrome};
-use ringmail_graph::import::without_bom;
 pub use tracer::{Subscription, Tracer};
 
 pub use crate::report::{DeviceLoad, Gap, OpGroup, Overview, PathStep, Report, ReusedName};
-use crate::{Error, ErrorKind, Result, Uuid, file, report};
+use crate::{Error, ErrorKind, Limits, Result, Uuid, file, report};
 
 /// Recorded runs, from a [`Tracer`] or a file.
 #[derive(Clone, PartialEq)]
@@ -49,9 +48,14 @@ fn file_error(path: &Path, why: impl fmt::Display) -> Error {
 impl Trace {
     /// Reads a file that ringmail wrote.
     pub fn open(path: impl AsRef<Path>) -> Result<Trace> {
+        Trace::open_with_limits(path, &Limits::new())
+    }
+
+    /// As [`open`](Self::open), under other limits than the default ones.
+    pub fn open_with_limits(path: impl AsRef<Path>, limits: &Limits) -> Result<Trace> {
         let path = path.as_ref();
-        let bytes = std::fs::read(path).map_err(|error| file_error(path, error))?;
-        read_chrome(&without_bom(&bytes)).map(Trace).map_err(|why| file_error(path, why))
+        let json = file::read_json(path, &limits.0, "a trace").map_err(|error| file_error(path, error))?;
+        read_chrome(&json).map(Trace).map_err(|why| file_error(path, why))
     }
 
     /// Writes Chrome trace JSON, which Perfetto opens. If that fails, the file is left as it was.

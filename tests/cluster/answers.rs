@@ -159,7 +159,7 @@ fn blobs_go_straight_to_their_consumer_and_small_ones_overtake_large() {
 
 #[test]
 fn an_oversized_blob_fails_its_own_run_alone() {
-    let settings: Settings = "cluster.max_blob_mb = 1".parse().unwrap();
+    let settings: Settings = "limits.message_mb = 1".parse().unwrap();
     let engine = Engine::builder().settings(settings).host("a", "simulated").virtual_time(true).build().unwrap();
     let net = engine.load(relay(&["a/cpu"], 5)).wait().unwrap();
     let runs = [1000, 300_000, 200_000].map(|len| run_relay(&net, 1, ramp(len, 0.0), |run| run));
@@ -168,7 +168,7 @@ fn an_oversized_blob_fails_its_own_run_alone() {
     assert_error(
         outcomes[1].as_ref().unwrap_err(),
         ErrorKind::Op,
-        &["a/cpu", "float32[300000] is over", "max_blob_mb"],
+        &["a/cpu", "float32[300000] is over", "limits.message_mb"],
     );
 }
 

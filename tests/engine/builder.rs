@@ -192,7 +192,7 @@ fn the_shipped_settings_parse_and_the_default_file_is_the_default() {
     assert_eq!(["sim-server", "sim-cramped"].map(gpus), [8, 2]);
     let error = |toml: &str| toml.parse::<ringmail::Settings>().unwrap_err().to_string();
     assert_eq!(error("workers = 0"), "`workers` is 0, expected 1 to 4096");
-    assert!(error("\nworker = 2").starts_with("line 2: unknown field `worker`, expected one of `workers`"));
+    assert_eq!(error("\nworker = 2"), "line 2: unknown field `worker`; did you mean `workers`?");
     assert!(error("[simulation.gpu]\ngflops = nan").starts_with("`simulation.gpu.gflops` is NaN"));
 }
 

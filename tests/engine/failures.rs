@@ -19,7 +19,7 @@ fn a_bad_net_is_refused_with_the_place_and_what_was_expected() {
         (
             r#"op { type: "Relu" name: "act" input: "xx" output: "y" }"#,
             "op 0 (Relu, `act`): `xx` is missing: expected an input, a workspace blob from an init net, or an earlier op's \
-             output; the nearest is `x`",
+             output; the input `x` is given but not read, so one of the two may be misspelt",
         ),
         (
             r#"op { type: "Softmax" input: "x" output: "x" }"#,

@@ -42,7 +42,11 @@ fn recursion_and_runaway_expansion_are_refused() {
     let deep = (0..1000).map(|number| level(number, format!("local.F{} x -> y", number + 1)));
     assert_refused(&calling(deep.collect()), "nested more than 32 deep");
 
-    let doubling = (0..30).map(|number| level(number, format!("local.F{0} x -> a; local.F{0} a -> y", number + 1)));
-    let leaf = function("F30", "x", [node("Unheard x -> y").set("long", ints(&[0; 30_000]))], "y");
-    assert_refused(&calling(doubling.chain([leaf]).collect()), "functions expand to more than 256 MiB");
+    let doubling = |depth| {
+        let levels = (0..depth).map(|at| level(at, format!("local.F{0} x -> a; local.F{0} a -> y", at + 1)));
+        let leaf = function(&format!("F{depth}"), "x", [node("Unheard x -> y").set("long", ints(&[0; 30_000]))], "y");
+        calling(levels.chain([leaf]).collect())
+    };
+    assert_refused(&doubling(30), "with its functions expanded, the net has more than the limit of 4000000 ops");
+    assert_refused(&doubling(15), "functions expand to more than 488 MB");
 }

@@ -4,6 +4,7 @@ mod control;
 mod damage;
 mod functions;
 mod graphs;
+mod limits;
 mod sequences;
 mod support;
 mod vendor;

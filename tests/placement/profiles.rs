@@ -68,7 +68,7 @@ fn a_profile_of_another_net_is_refused() {
 fn a_damaged_or_newer_file_is_refused() {
     let (good, folder) = (std::fs::read_to_string(STORED).unwrap(), tempfile::tempdir().unwrap());
     let cases = [
-        (String::new(), "damaged"),
+        (String::new(), "the file is empty"),
         (good[..good.len() / 2].into(), "at line"),
         (r#"{"traceEvents": []}"#.into(), "not a cost profile"),
         (r#"{"format": "ringmail-costs", "version": 2}"#.into(), "has version 2"),

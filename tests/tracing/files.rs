@@ -8,7 +8,7 @@ use ringmail::{ErrorKind, Result};
 use crate::support::*;
 
 /// Never write this file again: it shows that traces of version 1 stay readable.
-const VERSION_1: &str = include_str!("../data/traces/version-1.json");
+const VERSION_1: &str = include_str!("../data/traces/v1.json");
 
 fn open(content: impl AsRef<[u8]>) -> Result<Trace> {
     let file = tempfile::NamedTempFile::new().unwrap();
@@ -37,11 +37,12 @@ fn a_file_that_an_editor_has_saved_reads_the_same() {
 fn what_is_not_a_whole_trace_is_refused_with_the_reason() {
     let changed = |from, to| VERSION_1.replacen(from, to, 1);
     let cases = [
-        (String::new(), "not a valid trace: EOF while parsing a value at line 1"),
+        (String::new(), "the file is empty; expected a trace"),
         (VERSION_1[..900].into(), "not a valid trace: EOF"),
         ("[{\"ph\": \"B\"}]".into(), "not a trace that ringmail wrote"),
         ("{\"traceEvents\": []}".into(), "not a trace that ringmail wrote"),
         (changed("\"version\":1", "\"version\":2"), "the trace has version 2, but this ringmail reads only version 1"),
+        (changed("\"version\":1", "\"version\":1.0"), "its `version` is 1.0, expected a whole number"),
         (changed("\"record\":0", "\"record\":9"), "`record` is 9, but the trace has 2 runs"),
         (changed("\"record\":0", "\"record\":1"), "run 1 of the trace: step 0 has two events"),
         (changed("\"step\":0,\"run\"", "\"step\":99,\"run\""), "`step` is 99"),

@@ -35,6 +35,7 @@ use transport::Transport;
 pub use transport::sim::Network;
 pub use wire::Codecs;
 pub use wire::message::{GpuFacts, HostFacts};
+pub use wire::tamper;
 pub use worker::{Worker, WorkerUsage};
 
 use crate::binding::Binding;
@@ -45,6 +46,7 @@ use crate::workspace::Named;
 /// What the links of one client or one worker share.
 struct Node {
     settings: ClusterSettings,
+    message_mb: usize,
     codecs: Codecs,
     transport: Arc<dyn Transport>,
     clock: Clock,
@@ -60,7 +62,8 @@ impl Node {
         let id_key =
             if clock.is_virtual() { mix_seed(config.seed, salt) } else { uuid::Uuid::new_v4().as_u64_pair().1 };
         let (settings, codecs, memory) = (config.cluster.clone(), config.codecs.clone(), shared.memory.clone());
-        Arc::new(Node { settings, codecs, transport, clock, memory, id_key, ids: AtomicU64::new(0) })
+        let message_mb = config.limits.message_mb;
+        Arc::new(Node { settings, message_mb, codecs, transport, clock, memory, id_key, ids: AtomicU64::new(0) })
     }
 
     /// A number above zero that no other host or incarnation gives, but by a vanishing chance.

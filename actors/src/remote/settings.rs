@@ -23,7 +23,6 @@ pub struct ClusterSettings {
     pub connect_timeout_ms: u64,
     pub keep_ms: u64,
     pub cache_mb: usize,
-    pub max_blob_mb: usize,
     pub link: LinkProfile,
 }
 
@@ -79,7 +78,6 @@ impl Default for ClusterSettings {
             connect_timeout_ms: 3000,
             keep_ms: 30_000,
             cache_mb: 1024,
-            max_blob_mb: 4096,
             link: LinkProfile::default(),
         }
     }

@@ -96,3 +96,56 @@ fn control_characters_in_names_are_spelled_out() {
     let folder = Folder::with(&[("net", &FAILING.replace("doomed", r"\033[2J\r\302\233"))]);
     fails(&folder, 1, "net", &[r"\u{1b}[2J\r\u{9b}"]);
 }
+
+#[test]
+fn the_usual_mix_ups_are_named() {
+    let folder = Folder::with(&[
+        ("net", &ADD.replace("'x'", "'data'")),
+        ("init", INIT),
+        ("empty", ""),
+        ("pointer", "version https://git-lfs.github.com/spec/v1\n"),
+        ("page", "<!DOCTYPE html>"),
+        ("typo.toml", "[limits]\ntensor_md = 1"),
+    ]);
+    folder.write("pickled.npy", b"\x93NUMPY\x01\x00\x37\x00{'descr': '|O', 'fortran_order': False, 'shape': (2,)}\n");
+    folder.write_array("x.npy", vec![1f32, 2.0]);
+    folder.write_array("doubles.npy", vec![1f64, 2.0]);
+    for (status, line, cause) in [
+        (2, "empty", "empty: the file is empty"),
+        (2, "net --init pointer", "pointer: the file is a Git LFS pointer"),
+        (2, "page", "page: the file is a web page"),
+        (2, "init --init net --input data=x.npy", "the init net (net) and the net (init) seem swapped"),
+        (2, "net --input data=x.npy", "no init net is loaded"),
+        (1, "net --init init --input data=doubles.npy", "the input `data` is float64, NumPy's default"),
+        (2, "net --init init --input data=pickled.npy", "the array holds pickled Python objects"),
+        (2, "init --config typo.toml", "line 2: unknown field `tensor_md`; did you mean `tensor_mb`?"),
+        (2, "net --init init --input dta=x.npy", "the input `dta` is given but not read"),
+    ] {
+        fails(&folder, status, line, &[cause]);
+    }
+}
+
+#[test]
+fn the_settings_limit_every_file() {
+    let folder = Folder::with(&[("net", ADD), ("init", INIT), ("small.toml", "limits.file_mb = 1")]);
+    folder.write("large", " ".repeat(2 << 20));
+    for line in ["large", "net --init large", "net --input large", "net --input x=large", "init --costs large"] {
+        fails(&folder, 2, &format!("{line} --config small.toml"), &["large", "`limits.file_mb`"]);
+    }
+    assert_mentions(&folder.expect(2, "report large --config small.toml").stderr, &["`limits.file_mb`"]);
+}
+
+#[cfg(target_os = "linux")]
+#[test]
+fn what_is_within_the_limits_but_beyond_the_memory_is_an_error() {
+    let fill = |args: &str| format!("op {{ type: 'ConstantFill' output: 'y' arg {{ name: 'shape' ints: {args} }} }}");
+    let strings = format!("6000000 }} arg {{ name: 'dtype' i: 4 }} arg {{ name: 'value' s: '{}'", "x".repeat(1000));
+    for net in [fill("1500000000"), fill(&strings)] {
+        let folder = Folder::with(&[("net", &net)]);
+        let mut capped = std::process::Command::new("sh");
+        capped.args(["-c", "ulimit -v 4000000 && exec \"$0\" run net --workers 2", env!("CARGO_BIN_EXE_ringmail")]);
+        let output = capped.current_dir(folder.path("")).output().unwrap();
+        assert!(matches!(output.status.code(), Some(1 | 2)), "{output:?}");
+        assert_mentions(&String::from_utf8_lossy(&output.stderr), &["op 0 (ConstantFill", "out of memory"]);
+    }
+}

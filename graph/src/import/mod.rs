@@ -9,12 +9,13 @@ mod text_format;
 use std::io::{Read, Seek};
 use std::path::Path;
 
+pub use caffe2::text_to_binary;
 pub use error::ImportError;
 pub use onnx::onnx_op_types;
 use ringmail_devices::Tensor;
-pub use sniff::without_bom;
+pub use sniff::{mistaken_for, without_bom};
 
-use crate::Net;
+use crate::{Limits, Net};
 
 /// A file's content.
 pub trait Source: Read + Seek {}
@@ -29,14 +30,17 @@ pub struct Imported {
 }
 
 /// Reads an ONNX model or a Caffe2 net, told apart by content. A model's external data lies beside `path`.
-pub fn read(source: &mut dyn Source, path: Option<&Path>) -> Result<Imported, ImportError> {
-    if onnx::is_model(source) {
-        return onnx::read(source, path);
-    }
-    let mut bytes = Vec::new();
-    let read = source.rewind().and_then(|()| source.read_to_end(&mut bytes));
-    read.map_err(|error| ImportError::new(error.to_string()))?;
-    Ok(Imported { net: read_net(&bytes)?, state: Vec::new() })
+pub fn read(source: &mut dyn Source, path: Option<&Path>, limits: &Limits) -> Result<Imported, ImportError> {
+    let imported = if onnx::is_model(source) {
+        onnx::read(source, path, limits)?
+    } else {
+        let mut bytes = Vec::new();
+        let read = source.rewind().and_then(|()| source.read_to_end(&mut bytes));
+        read.map_err(|error| ImportError::new(error.to_string()))?;
+        Imported { net: read_caffe2(&bytes, limits)?, state: Vec::new() }
+    };
+    limits.check_net(&imported.net).map_err(ImportError::new)?;
+    Ok(imported)
 }
 
 /// Reads a Caffe2 `NetDef`, in protobuf's text or binary format.
@@ -46,18 +50,23 @@ pub fn read(source: &mut dyn Source, path: Option<&Path>) -> Result<Imported, Im
 /// assert_eq!(net.ops[0].outputs, ["y"]);
 /// ```
 pub fn read_net(bytes: &[u8]) -> Result<Net, ImportError> {
+    read_caffe2(bytes, &Limits::default())
+}
+
+fn read_caffe2(bytes: &[u8], limits: &Limits) -> Result<Net, ImportError> {
     let content = without_bom(bytes);
-    if let Some(problem) = sniff::other_format(&content) {
-        return Err(ImportError::new(problem));
+    if let Some(what) = sniff::other_than_a_net(&content) {
+        let message = format!("the file is {what}; expected an ONNX model or a Caffe2 net, text or binary");
+        return Err(ImportError::new(message));
     }
     // Neither format has a signature, so the guess only decides which is tried first, and whose error is shown.
     if content.len() != bytes.len() {
-        caffe2::read_text(&content)
+        caffe2::read_text(&content, limits)
     } else if sniff::looks_binary(&content) {
-        caffe2::read_binary(&content).or_else(|error| caffe2::read_text(&content).map_err(|_| error))
+        caffe2::read_binary(&content, limits).or_else(|error| caffe2::read_text(&content, limits).map_err(|_| error))
     } else {
-        caffe2::read_text(&content)
-            .or_else(|error| caffe2::read_binary(&content).ok().filter(is_plausible).ok_or(error))
+        caffe2::read_text(&content, limits)
+            .or_else(|error| caffe2::read_binary(&content, limits).ok().filter(is_plausible).ok_or(error))
     }
 }
 

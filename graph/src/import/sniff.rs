@@ -15,27 +15,43 @@ pub fn without_bom(bytes: &[u8]) -> Cow<'_, [u8]> {
     }
 }
 
-/// What is wrong, if the file is one of those that get passed in place of a net.
-pub(super) fn other_format(bytes: &[u8]) -> Option<String> {
-    let text = bytes.trim_ascii_start();
-    let says = |word: &str| text.get(..word.len()).is_some_and(|start| start.eq_ignore_ascii_case(word.as_bytes()));
-    let what = match bytes {
+fn says(bytes: &[u8], word: &str) -> bool {
+    bytes.trim_ascii_start().get(..word.len()).is_some_and(|start| start.eq_ignore_ascii_case(word.as_bytes()))
+}
+
+/// What a file that starts with `bytes` is, if it is one of those that get passed by mistake. It follows "the file is".
+pub fn mistaken_for(bytes: &[u8]) -> Option<&'static str> {
+    let says_any = |words: &[&str]| words.iter().any(|word| says(bytes, word));
+    Some(match bytes {
         [] => "empty",
-        _ if says("version https://git-lfs") => "a Git LFS pointer (`git lfs pull` fetches the real file)",
-        _ if ["<!doctype", "<!--", "<html", "<head", "<body", "<?xml"].into_iter().any(says) => {
+        _ if says(bytes, "version https://git-lfs") => "a Git LFS pointer (`git lfs pull` fetches the real file)",
+        _ if says_any(&["<!doctype", "<!--", "<html", "<head", "<body", "<?xml"]) => {
             "a web page (download the raw file)"
         }
-        _ if says("ir_version:") => "an ONNX model in text form (save it as a binary .onnx file)",
+        _ if says_any(&["404: not found", "entry not found", "invalid username", "found. redirecting"]) => {
+            "a web server's message (the download failed)"
+        }
         [b'P', b'K', 3, 4, ..] => "a zip archive, such as an npz file or a PyTorch checkpoint",
-        [0x93, b'N', b'U', b'M', b'P', b'Y', ..] => "a NumPy array",
+        [0x93, b'N', b'U', b'M', b'P', b'Y', ..] => "a single NumPy array",
+        [0x89, b'H', b'D', b'F', ..] => "in HDF5, as Keras saves models",
+        [_, _, _, _, 0, 0, 0, 0, b'{', b'"', ..] => "in the safetensors format, which holds weights alone",
         [0x1f, 0x8b, ..] => "compressed with gzip (unpack it first)",
         [0x80, 2..=5, ..] => "a Python pickle",
-        [0, 1..=0x7f, 0, 1..=0x7f, ..] | [1..=0x7f, 0, 1..=0x7f, 0, 1..=0x7f, 0, ..] => {
-            "UTF-16 with no byte-order mark (save it as UTF-8)"
+        [0, 0, 0, 0, 0, 0, 0, 0, ..] => "blank, with zeros at its start (a download or a copy may have failed)",
+        [0, 0, 0xfe, 0xff, ..] | [0, 1..=0x7f, 0, 1..=0x7f, ..] | [1..=0x7f, 0, 1..=0x7f, 0, 1..=0x7f, 0, ..] => {
+            "UTF-16 with no byte-order mark, or UTF-32 (save it as UTF-8)"
         }
         _ => return None,
-    };
-    Some(format!("the file is {what}; expected an ONNX model or a Caffe2 net, text or binary"))
+    })
+}
+
+/// As [`mistaken_for`], with the kinds of text that are no net.
+pub(super) fn other_than_a_net(bytes: &[u8]) -> Option<&'static str> {
+    mistaken_for(bytes).or(match bytes {
+        _ if says(bytes, "ir_version:") => Some("an ONNX model in text form (save it as a binary .onnx file)"),
+        [b'{', ..] => Some("JSON"),
+        _ => None,
+    })
 }
 
 /// Whether the file starts with control characters, such as the tag of an op, that text does not have.

@@ -1,10 +1,7 @@
-use prost::Message;
 use ringmail_devices::{Device, Tensor, f16};
 use ringmail_ops::Arg;
 
-use super::caffe2::proto::NetDef;
-use super::read_net;
-use super::text_format::Parser;
+use super::{read_net, text_to_binary};
 use crate::{Net, OpKind};
 
 const SAMPLE: &str = r#"name: "sample" # a comment
@@ -20,9 +17,7 @@ external_output: "w"
 "#;
 
 fn to_binary(text: &str) -> Vec<u8> {
-    let mut def = NetDef::default();
-    Parser::new(text.as_bytes()).document(&mut def).unwrap();
-    def.encode_to_vec()
+    text_to_binary(text.as_bytes()).unwrap()
 }
 
 fn describe(net: &Net) -> String {
@@ -154,6 +149,7 @@ fn errors_say_where_and_what_was_expected() {
         (r"name: 'C:\data'", "line 1, column 10: expected an escape"),
         ("num_workers: 3000000000", "expected a 32-bit integer for `num_workers`, found `3000000000`"),
         ("arg { i: 1.5 }", "expected a 64-bit integer for `i`, found `1.5`"),
+        ("arg { f: 010 }", "expected a number for `f`, found `010`"),
         ("arg { f: --1 }", "expected a number for `f`"),
         ("arg { ints: [1 2] }", "expected `,` or `]`, found `2]`"),
         ("op { }", "op 0 has no type"),

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::sync::Arc;
 
 use ringmail_devices::{ErrorKind, Failure};
-use ringmail_ops::nearest_hint;
+use ringmail_ops::{likely_meant, nearest_hint};
 
 use super::versions::{Outside, Versioned};
 use super::{Port, Request};
@@ -48,10 +48,9 @@ impl Outside for Boundary<'_> {
             ir.versions[slot as usize].constant = request.for_show && !self.net.input_types.contains_key(name);
             self.ports.inputs.push(port);
         } else if !optional {
-            let known = request.inputs.iter().map(String::as_str).chain(request.workspace.iter().map(|name| &**name));
             return Err(format!(
                 "`{name}` is missing: expected an input, a workspace blob from an init net, or an earlier op's output{}",
-                nearest_hint(name, known)
+                self.likely_cause(name)
             ));
         }
         Ok(slot)
@@ -67,6 +66,21 @@ impl<'a> Boundary<'a> {
             given: set(&request.inputs),
             declared: set(&net.external_inputs),
             ports: Ports::default(),
+        }
+    }
+
+    /// Why the blob `name` may be missing, for the end of a message.
+    fn likely_cause(&self, name: &str) -> String {
+        let Request { inputs, workspace, is_init, .. } = self.request;
+        let is_read = |name: &str| self.net.ops.iter().any(|def| def.inputs.iter().any(|input| input == name));
+        match likely_meant(name, inputs.iter().map(String::as_str)) {
+            Some(given) if !is_read(given) && !self.declared.contains(given) => {
+                format!("; the input `{given}` is given but not read, so one of the two may be misspelt")
+            }
+            _ if workspace.is_empty() && !is_init && !self.net.input_types.contains_key(name) => {
+                "; no init net is loaded, and a Caffe2 net's weights come from one".into()
+            }
+            _ => nearest_hint(name, inputs.iter().map(String::as_str).chain(workspace.iter().map(|name| &**name))),
         }
     }
 

@@ -6,8 +6,8 @@ use super::general::checks::resolve_axis;
 use super::general::{Concat, Split};
 use crate::{ArgKind, Args, ContextInternals, Op, OpContext, OpError, OpResult, OpSpec, Registry, Schema, exec};
 
-/// The most parts that a tensor is cut into. An empty one may have any size along an axis.
-const MAX_PARTS: usize = 1 << 20;
+/// About what a part of a tensor takes beside its elements. An empty tensor may have any number of parts.
+const PART_BYTES: usize = 512;
 
 pub(super) fn register(registry: &mut Registry) {
     for (name, inputs, op, summary) in [
@@ -61,13 +61,17 @@ fn position(cx: &OpContext<'_>, input: usize, len: usize, places: usize) -> OpRe
 fn cut(cx: &OpContext<'_>, axis: i64, keeps_axis: bool) -> OpResult<Sequence> {
     let whole = cx.input(0)?;
     let size = whole.shape()[resolve_axis(axis, whole.shape().len(), whole.shape())?];
+    let check_count = |count: usize| {
+        cx.host().memory().tensor_limit().check_scratch(format_args!("{count} parts"), count.saturating_mul(PART_BYTES))
+    };
     let sizes: Vec<i64> = if cx.has_input(1) && !cx.input(1)?.shape().is_empty() {
+        check_count(cx.input(1)?.len())?;
         cx.indices(1)?.iter().collect()
     } else {
         let each = if cx.has_input(1) { cx.integer(1)? } else { 1 };
-        let each = usize::try_from(each).ok().filter(|&each| each > 0 && size / each <= MAX_PARTS);
-        let each =
-            each.ok_or_else(|| OpError::new(format!("expected a size above 0, and at most {MAX_PARTS} parts")))?;
+        let each = usize::try_from(each).ok().filter(|&each| each > 0);
+        let each = each.ok_or_else(|| OpError::input(1, "is not above 0, expected the size of a part"))?;
+        check_count(size.div_ceil(each))?;
         (0..size).step_by(each).map(|start| each.min(size - start) as i64).collect()
     };
     if sizes.is_empty() && size == 0 {

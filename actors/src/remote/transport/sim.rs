@@ -186,6 +186,7 @@ impl Network {
     }
 
     fn send(self: &Arc<Self>, id: u64, lane: Lane, mut frame: Frame) {
+        crate::remote::tamper::tamper(&mut frame);
         let (mut state, now) = (self.state.lock(), self.clock.now());
         state.draws += 1;
         let draw = |number: u64| mix_seed(mix_seed(self.seed, state.draws), number);

@@ -91,6 +91,12 @@ fn checksum(header: &[u8], mut payload: Reader<'_>) -> u64 {
     hasher.finish()
 }
 
+/// Gives a frame its checksum.
+pub(super) fn seal(frame: &mut Frame) {
+    let checksum = checksum(&frame.bytes, Reader::new(&[&frame.bytes[HEADER_BYTES..], frame.tail()]));
+    frame.bytes[CHECKSUM_AT..HEADER_BYTES].copy_from_slice(&checksum.to_le_bytes());
+}
+
 impl Header {
     /// Fills the room that a frame has left for it.
     pub fn write(self, frame: &mut Frame) {
@@ -100,9 +106,8 @@ impl Header {
         (header[6], header[7]) = (self.kind as u8, self.lane as u8);
         let words = [self.session, self.number, self.acks[0], self.acks[1]].map(u64::to_le_bytes);
         header[8..CHECKSUM_AT].copy_from_slice(words.as_flattened());
-        let checksum = checksum(&header, Reader::new(&[&frame.bytes[HEADER_BYTES..], frame.tail()]));
-        header[CHECKSUM_AT..].copy_from_slice(&checksum.to_le_bytes());
         frame.bytes[..HEADER_BYTES].copy_from_slice(&header);
+        seal(frame);
     }
 
     /// Checks the whole frame, and leaves the reader at its payload.

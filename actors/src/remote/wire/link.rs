@@ -15,7 +15,7 @@ use ringmail_devices::{Tensor, TensorInternals};
 use serde::Serialize;
 
 use super::frame::{HEADER_BYTES, Header, Kind, Reader, Unreadable, VERSION};
-use super::pieces::{Cutter, Joiner, LARGEST_FRAME, SMALL_BYTES};
+use super::pieces::{Cutter, Dropped, Joiner, LARGEST_FRAME, SMALL_BYTES, check_head};
 use super::{Body, LARGEST_HEAD, encode};
 use crate::remote::Node;
 use crate::remote::transport::{Frame, Inbox, Lane, Pipe};
@@ -123,6 +123,7 @@ impl Link {
         if head.len() > LARGEST_HEAD {
             return Err(format!("a message has {} bytes, expected at most {LARGEST_HEAD}", head.len()));
         }
+        check_head(head.len(), self.node.message_mb)?;
         let is_small = head.len() + body.as_ref().map_or(0, Tensor::byte_len) <= SMALL_BYTES;
         let lane = if is_small { Lane::Small } else { Lane::Bulk };
         let mut outbound = self.outbound[lane as usize].lock();
@@ -201,7 +202,7 @@ impl Link {
     }
 
     /// Gives the message that a frame of data completes, and answers the frame if that is due.
-    fn take_data(&self, header: &Header, payload: &mut Reader<'_>) -> Result<Option<(Vec<u8>, Body)>, String> {
+    fn take_data(&self, header: &Header, payload: &mut Reader<'_>) -> Result<Option<(Vec<u8>, Body)>, Dropped> {
         let (lane, received) = (header.lane, &self.received[header.lane as usize]);
         let mut inbound = self.inbound[lane as usize].lock();
         let (expected, is_probe) = (received.load(Relaxed), header.kind == Kind::Probe);
@@ -216,7 +217,7 @@ impl Link {
             received.store(expected + 1, Relaxed);
             inbound.has_asked = false;
             inbound.bytes_since_ack += HEADER_BYTES + payload.len();
-            message = inbound.joiner.take(payload, &self.node.memory, self.node.settings.max_blob_mb);
+            message = inbound.joiner.take(payload, &self.node.memory, self.node.message_mb);
             // The sender keeps a large tensor until its last piece is acknowledged.
             let frees_tensor = lane == Lane::Bulk && matches!(message, Ok(Some(_)));
             is_ack_due = frees_tensor || inbound.bytes_since_ack >= WINDOWS[lane as usize] / 4;
@@ -271,9 +272,16 @@ impl Inbox for Link {
         if matches!(header.kind, Kind::Data | Kind::Probe) {
             let handled = self.take_data(&header, &mut payload).and_then(|message| {
                 let handler = self.handler.lock().clone();
-                handler.zip(message).map_or(Ok(()), |(handler, (head, body))| handler.message(&head, body))
+                Ok(handler.zip(message).map_or(Ok(()), |(handler, (head, body))| handler.message(&head, body))?)
             });
-            handled.unwrap_or_else(|why| tracing::warn!("dropped a message that makes no sense: {why}"));
+            match handled {
+                Ok(()) => {}
+                Err(Dropped::Senseless(why)) => tracing::warn!("dropped a message that makes no sense: {why}"),
+                Err(Dropped::TooLarge(why)) => {
+                    tracing::warn!("closed a connection: {why}");
+                    self.close(&why);
+                }
+            }
         }
     }
 

@@ -6,6 +6,7 @@ mod link;
 pub mod message;
 pub mod part;
 mod pieces;
+pub mod tamper;
 #[cfg(test)]
 mod tests;
 mod values;
@@ -30,6 +31,7 @@ fn encode(value: &impl Serialize) -> Result<Vec<u8>, String> {
 pub(super) fn decode<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, String> {
     let decoded = match bytes.len() {
         ..0x1_0000 => bincode::serde::decode_from_slice(bytes, standard().with_limit::<0x20_0000>()),
+        0x1_0000..0x100_0000 => bincode::serde::decode_from_slice(bytes, standard().with_limit::<0x1000_0000>()),
         _ => bincode::serde::decode_from_slice(bytes, standard().with_limit::<{ 3 * LARGEST_HEAD }>()),
     };
     match decoded.map_err(|error| error.to_string())? {

@@ -6,16 +6,12 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use ringmail_devices::{Device, HostName};
 use ringmail_graph::plan::hosts::{Channel, Entry, Part, Work};
-use ringmail_graph::{Loop, Net, OpDef, OpKind, Sweep};
+use ringmail_graph::{Limits, Loop, Net, OpDef, OpKind, Sweep};
 use ringmail_ops::{Arg, Registry};
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
 
 use super::values::{Inline, Layout};
-
-/// The most ops of a whole net. A worker keeps a blank for each one that is elsewhere.
-const MOST_OPS: u32 = 1 << 22;
-const DEEPEST_BODY: usize = 64;
 
 #[derive(Serialize, Deserialize)]
 pub(in crate::remote) struct WirePart {
@@ -178,14 +174,13 @@ impl WirePart {
     }
 
     /// The part, and a net that has its ops at their places.
-    pub fn read(self, host: HostName, registry: &Registry) -> Result<(Part, Net, Options), String> {
+    pub fn read(self, host: HostName, registry: &Registry, limits: &Limits) -> Result<(Part, Net, Options), String> {
         let count = self.entries.iter().map(|&(_, origin, _)| origin.saturating_add(1)).max().unwrap_or(0);
-        if count > MOST_OPS {
-            return Err(format!("the net has {count} ops or more; one that spans hosts may have {MOST_OPS}"));
-        }
+        // A worker keeps a blank for each op that is elsewhere.
+        limits.check_ops(count as usize)?;
         let ops = vec![OpDef::default(); count as usize];
         let mut whole = Net { name: self.name, host: Some(host), ops, ..Net::default() };
-        let mut reader = Reader { host, registry, bodies: self.bodies };
+        let mut reader = Reader { host, registry, limits, bodies: self.bodies };
         let mut entries = Vec::with_capacity(self.entries.len());
         for (work, origin, after) in self.entries {
             let channel = |id, blob: Option<String>| Channel { id, blob: blob.map(Arc::from) };
@@ -210,22 +205,21 @@ impl WirePart {
             skip_rewrites: self.skip_rewrites,
             is_sequential: self.is_sequential,
         };
-        Ok((part, whole, self.options))
+        limits.check_net(&whole).map(|()| (part, whole, self.options))
     }
 }
 
 struct Reader<'a> {
     host: HostName,
     registry: &'a Registry,
+    limits: &'a Limits,
     bodies: Vec<Option<WireBody>>,
 }
 
 impl Reader<'_> {
     fn body(&mut self, place: u32, depth: usize) -> Result<Net, String> {
         let body = self.bodies.get_mut(place as usize).and_then(Option::take).ok_or("its body is missing")?;
-        if depth >= DEEPEST_BODY {
-            return Err(format!("its bodies are nested more than {DEEPEST_BODY} deep"));
-        }
+        self.limits.check_nesting(depth + 1)?;
         Ok(Net {
             device: body.device.map(device),
             host: Some(self.host),

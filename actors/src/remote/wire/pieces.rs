@@ -121,11 +121,33 @@ struct Incoming {
 #[derive(Default)]
 pub(super) struct Joiner(BTreeMap<u64, Incoming>);
 
+/// Why a message is not delivered.
+pub(super) enum Dropped {
+    /// No ringmail would have sent it.
+    Senseless(String),
+    /// Its head is over this host's limit. Its sender would wait for an answer, so the link must close.
+    TooLarge(String),
+}
+
+impl From<String> for Dropped {
+    fn from(why: String) -> Dropped {
+        Dropped::Senseless(why)
+    }
+}
+
+/// Refuses a message whose head alone is over the limit.
+pub(super) fn check_head(bytes: usize, most_mb: usize) -> Result<(), String> {
+    match bytes.div_ceil(1 << 20) {
+        size if size <= most_mb => Ok(()),
+        size => Err(format!("a message has {size} MB, over the limit of {most_mb} MB (`limits.message_mb`)")),
+    }
+}
+
 fn allocate(layout: &Layout, memory: &BufferPool, most_mb: usize) -> Result<Tensor, String> {
     let (dtype, shape) = layout.parts()?;
     let bytes = element_count(&shape).map_err(|error| error.to_string())?.saturating_mul(dtype.size());
     if bytes > most_mb.saturating_mul(1 << 20) {
-        return Err(format!("{dtype}{shape:?} is over the receiver's limit of {most_mb} MB, `cluster.max_blob_mb`"));
+        return Err(format!("{dtype}{shape:?} is over the receiver's limit of {most_mb} MB (`limits.message_mb`)"));
     }
     memory.tensor(dtype, &shape).map_err(|error| error.to_string())
 }
@@ -139,13 +161,14 @@ impl Joiner {
         piece: &mut Reader<'_>,
         memory: &BufferPool,
         most_mb: usize,
-    ) -> Result<Option<(Vec<u8>, Body)>, String> {
+    ) -> Result<Option<(Vec<u8>, Body)>, Dropped> {
         let label = bincode::serde::decode_from_std_read(piece, standard().with_limit::<LARGEST_LABEL>());
         let (id, mut message) = match label.map_err(|error| error.to_string())? {
             Label::First { head_bytes, .. } if head_bytes > LARGEST_HEAD as u64 => {
-                return Err(format!("it claims {head_bytes} bytes, expected at most {LARGEST_HEAD}"));
+                return Err(format!("it claims {head_bytes} bytes, expected at most {LARGEST_HEAD}").into());
             }
             Label::First { message, head_bytes, body } => {
+                check_head(head_bytes as usize, most_mb).map_err(Dropped::TooLarge)?;
                 let body = body.map(|layout| allocate(&layout, memory, most_mb)).transpose();
                 (message, Incoming { head: Vec::new(), head_bytes: head_bytes as usize, body, filled: 0 })
             }
@@ -166,13 +189,13 @@ impl Joiner {
             is_whole &= message.filled == target.len();
         }
         if message.body.is_ok() && piece.len() > 0 {
-            return Err(format!("it is {} bytes longer than it claims", piece.len()));
+            return Err(format!("it is {} bytes longer than it claims", piece.len()).into());
         }
         if is_whole {
             return Ok(Some((message.head, message.body)));
         }
         if self.0.len() >= MOST_OPEN {
-            return Err(format!("more than {MOST_OPEN} messages are unfinished"));
+            return Err(format!("more than {MOST_OPEN} messages are unfinished").into());
         }
         self.0.insert(id, message);
         Ok(None)

@@ -58,7 +58,7 @@ fn link(session: u64) -> (Arc<Link>, Arc<Tap>) {
     let (tap, (codecs, id_key, ids)) = (Arc::new(Tap::default()), Default::default());
     let (settings, clock, memory) = (ClusterSettings::default(), Clock::new(true), BufferPool::new(0));
     let link = Link::new(
-        Arc::new(Node { settings, codecs, transport: tap.clone(), clock, memory, id_key, ids }),
+        Arc::new(Node { settings, message_mb: 64, codecs, transport: tap.clone(), clock, memory, id_key, ids }),
         tap.clone(),
         session,
     );
@@ -125,6 +125,18 @@ fn a_senseless_message_in_a_sound_frame_is_dropped_alone() {
 }
 
 #[test]
+fn a_head_over_the_limit_is_not_sent_and_closes_the_link_that_gets_it() {
+    let (link, tap) = link(7);
+    let expected = "a message has 65 MB, over the limit of 64 MB (`limits.message_mb`)";
+    assert_eq!(link.send(&"x".repeat(64 << 20), None, None).unwrap_err(), expected);
+    let label = encode(&(0u32, 1u64, 65u64 << 20, None::<Layout>)).unwrap();
+    let mut frame = Frame { bytes: [&[0; HEADER_BYTES], &label[..]].concat(), tail: None };
+    Header { kind: Kind::Data, lane: Lane::Bulk, session: 7, number: 0, acks: [0; 2] }.write(&mut frame);
+    link.receive(&[&frame.bytes]);
+    assert_eq!(*tap.closure.lock(), expected);
+}
+
+#[test]
 fn a_part_with_any_byte_changed_is_planned_or_refused() {
     let text = "
         op { type: 'Add' input: ['x', 's'] output: 's' device_option { node_name: 'a' device_type: 1 } }
@@ -142,7 +154,7 @@ fn a_part_with_any_byte_changed_is_planned_or_refused() {
         let mut changed = bytes.clone();
         changed[at] = value;
         if let Ok(ToWorker::Load { part, .. }) = decode(&changed)
-            && let Ok((part, whole, _)) = part.read("a".parse().unwrap(), &registry)
+            && let Ok((part, whole, _)) = part.read("a".parse().unwrap(), &registry, &Default::default())
         {
             planned[usize::from(part.plan(&whole.into(), &registry).is_ok())] += 1;
         }

@@ -56,8 +56,9 @@ impl LoadedPart {
     /// Plans a part, which checks it as any net is, and connects to the workers that it sends to.
     pub async fn new(office: &Office, wire: Box<WirePart>) -> Result<Arc<LoadedPart>, Failure> {
         let (name, registry) = (office.name, office.runtime.config().registry.clone());
+        let limits = office.runtime.config().limits;
         let plan = move || {
-            let (part, whole, options) = wire.read(name, &registry).map_err(bad_request)?;
+            let (part, whole, options) = wire.read(name, &registry, &limits).map_err(bad_request)?;
             part.plan(&Arc::new(whole), &registry).map(|plan| (part, plan, options))
         };
         // A fault of the planner on a part that no planner made must end with that part.

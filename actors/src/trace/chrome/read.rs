@@ -61,6 +61,9 @@ pub fn read_chrome(json: &[u8]) -> Result<Recording, String> {
     if stamp.format != FORMAT {
         return Err(foreign.into());
     }
+    if !stamp.version.is_u64() {
+        return Err(format!("not a valid trace: its `version` is {}, expected a whole number", stamp.version));
+    }
     if stamp.version != VERSION {
         return Err(format!("the trace has version {}, but this ringmail reads only version {VERSION}", stamp.version));
     }

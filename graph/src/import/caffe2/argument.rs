@@ -1,19 +1,20 @@
 //! Turns Caffe2's arguments, and the tensors in them, into [`Args`].
 
 use prost::Message;
-use ringmail_devices::{DType, Element, Tensor, bf16, element_count, f16};
+use ringmail_devices::{DType, Element, Tensor, TensorLimit, bf16, element_count, f16};
 use ringmail_ops::{Arg, Args};
 
 use super::proto::{Argument, ArgumentFields, DATA_TYPES, TensorProto};
 
 /// Arguments are found by a linear search, which this keeps quick.
-const MAX_ARGS: usize = 1000;
+pub(in crate::import) fn check_arg_count(count: usize) -> Result<(), String> {
+    const MOST: usize = 1000;
+    if count <= MOST { Ok(()) } else { Err(format!("argument count is over {MOST}; expected at most that")) }
+}
 
 /// Drops the later copies of an argument, which must have the same value.
 pub(super) fn without_repeats(mut args: Vec<Argument>) -> Result<Vec<Argument>, String> {
-    if args.len() > MAX_ARGS {
-        return Err(format!("argument count is {}; expected at most {MAX_ARGS}", args.len()));
-    }
+    check_arg_count(args.len())?;
     for index in (1..args.len()).rev() {
         let name = args[index].fields.name();
         if let Some(first) = args[..index].iter().find(|arg| arg.fields.name() == name) {
@@ -27,11 +28,14 @@ pub(super) fn without_repeats(mut args: Vec<Argument>) -> Result<Vec<Argument>, 
     Ok(args)
 }
 
-pub(super) fn convert_args(args: Vec<Argument>) -> Result<Args, String> {
+pub(super) fn convert_args(args: Vec<Argument>, limit: TensorLimit) -> Result<Args, String> {
     let mut converted = Vec::with_capacity(args.len());
-    for Argument { mut fields } in args {
+    for Argument { mut fields, .. } in args {
         let name = fields.name.take().unwrap_or_default();
         let value = convert_value(fields).map_err(|message| format!("argument `{name}` {message}"))?;
+        if let Arg::Tensor(tensor) = &value {
+            limit.check(tensor.dtype(), tensor.shape()).map_err(|why| format!("argument `{name}`: {why}"))?;
+        }
         converted.push((name, value));
     }
     Ok(converted.into_iter().collect())

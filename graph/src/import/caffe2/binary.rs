@@ -3,16 +3,18 @@
 use prost::Message;
 use prost::encoding::{DecodeContext, WireType, decode_key, decode_varint};
 
+use super::census::check_counts;
 use super::convert::NetBuilder;
 use super::proto::NetDef;
-use crate::Net;
 use crate::import::ImportError;
+use crate::{Limits, Net};
 
 const OP_TAG: u32 = 2;
 
-pub(in crate::import) fn read_binary(bytes: &[u8]) -> Result<Net, ImportError> {
+pub(in crate::import) fn read_binary(bytes: &[u8], limits: &Limits) -> Result<Net, ImportError> {
+    check_counts(bytes, limits).map_err(ImportError::new)?;
     let mut def = NetDef::default();
-    let mut builder = NetBuilder::default();
+    let mut builder = NetBuilder::new(limits.tensor());
     let mut rest = bytes;
     while !rest.is_empty() {
         let offset = bytes.len() - rest.len();

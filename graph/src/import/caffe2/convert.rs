@@ -1,6 +1,6 @@
 //! Turns Caffe2's messages into a [`Net`].
 
-use ringmail_devices::Device;
+use ringmail_devices::{Device, TensorLimit};
 use ringmail_ops::{Arg, Args};
 
 use super::argument::{convert_args, without_repeats};
@@ -11,8 +11,8 @@ use crate::{Name, Net, OpDef, OpKind};
 type Problem = (Option<usize>, String);
 
 /// Takes a net's ops one by one, so that the file's form of them never exists all at once.
-#[derive(Default)]
 pub(super) struct NetBuilder {
+    limit: TensorLimit,
     ops: Vec<OpDef>,
     unplaced: Vec<Unplaced>,
 }
@@ -29,6 +29,10 @@ const RECENT_OPS: usize = 4;
 const BRANCHES: [&str; 2] = ["then_net", "else_net"];
 
 impl NetBuilder {
+    pub(super) fn new(limit: TensorLimit) -> NetBuilder {
+        NetBuilder { limit, ops: Vec::new(), unplaced: Vec::new() }
+    }
+
     pub(super) fn len(&self) -> usize {
         self.ops.len()
     }
@@ -45,7 +49,8 @@ impl NetBuilder {
             control_inputs: names(&def.control_input),
             ..OpDef::default()
         };
-        let branches = set_args(&mut op, def.arg).map_err(|message| format!("{}: {message}", op.label(index)))?;
+        let branches =
+            set_args(&mut op, def.arg, self.limit).map_err(|message| format!("{}: {message}", op.label(index)))?;
         // Ops tend to repeat the arguments of one just before, and can then share their memory.
         if let Some(alike) = self.ops.iter().rev().take(RECENT_OPS).find(|recent| are_alike(&recent.args, &op.args)) {
             op.args = alike.args.clone();
@@ -70,7 +75,9 @@ impl NetBuilder {
         for unplaced in self.unplaced {
             let (index, offset) = (unplaced.index, unplaced.offset);
             let op = &mut ops[index];
-            unplaced.place(op, &option).map_err(|message| (Some(offset), format!("{}: {message}", op.label(index))))?;
+            unplaced
+                .place(op, &option, self.limit)
+                .map_err(|message| (Some(offset), format!("{}: {message}", op.label(index))))?;
         }
         Ok(Net {
             name: def.name.unwrap_or_default(),
@@ -78,7 +85,7 @@ impl NetBuilder {
             num_workers: def.num_workers.and_then(|count| usize::try_from(count).ok()).filter(|&count| count > 0),
             device,
             host: None,
-            args: without_repeats(def.arg).and_then(convert_args).map_err(about_net)?,
+            args: without_repeats(def.arg).and_then(|args| convert_args(args, self.limit)).map_err(about_net)?,
             external_inputs: def.external_input,
             external_outputs: def.external_output,
             ops,
@@ -102,7 +109,7 @@ fn are_alike(one: &Args, other: &Args) -> bool {
 }
 
 /// Gives back the bodies, if the op is an `If`.
-fn set_args(op: &mut OpDef, args: Vec<Argument>) -> Result<Option<Box<[NetDef; 2]>>, String> {
+fn set_args(op: &mut OpDef, args: Vec<Argument>, limit: TensorLimit) -> Result<Option<Box<[NetDef; 2]>>, String> {
     let mut args = without_repeats(args)?;
     let mut branches = None;
     if op.op_type == "If" {
@@ -113,25 +120,26 @@ fn set_args(op: &mut OpDef, args: Vec<Argument>) -> Result<Option<Box<[NetDef; 2
         let then_net = then_net?.ok_or("expected the argument `then_net`")?;
         branches = Some(Box::new([*then_net, *else_net?.unwrap_or_default()]));
     }
-    op.args = convert_args(args)?;
+    op.args = convert_args(args, limit)?;
     Ok(branches)
 }
 
 impl Unplaced {
-    fn place(self, op: &mut OpDef, net_option: &DeviceOption) -> Result<(), String> {
+    fn place(self, op: &mut OpDef, net_option: &DeviceOption, limit: TensorLimit) -> Result<(), String> {
         let option = self.option.over(net_option);
         (op.device, op.host) = (option.device()?, option.host());
         if let Some(branches) = self.branches {
             let [then_net, else_net] = *branches;
-            let convert = |def, name| convert_body(def, &option).map_err(|message| format!("in `{name}`, {message}"));
+            let convert =
+                |def, name| convert_body(def, &option, limit).map_err(|message| format!("in `{name}`, {message}"));
             op.kind = OpKind::If(Box::new([convert(then_net, BRANCHES[0])?, convert(else_net, BRANCHES[1])?]));
         }
         Ok(())
     }
 }
 
-fn convert_body(mut def: NetDef, outer: &DeviceOption) -> Result<Net, String> {
-    let mut builder = NetBuilder::default();
+fn convert_body(mut def: NetDef, outer: &DeviceOption, limit: TensorLimit) -> Result<Net, String> {
+    let mut builder = NetBuilder::new(limit);
     for op in std::mem::take(&mut def.op) {
         builder.push(0, op)?;
     }

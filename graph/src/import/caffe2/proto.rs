@@ -126,6 +126,8 @@ pub struct ArgumentFields {
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Argument {
     pub fields: ArgumentFields,
+    /// No op takes both floats and a net, and the census does not look behind floats.
+    follows_floats: bool,
 }
 
 impl Message for Argument {
@@ -139,6 +141,11 @@ impl Message for Argument {
     ) -> Result<(), DecodeError> {
         const FLOATS: u32 = 5;
         const KEY: u8 = (FLOATS as u8) << 3 | WireType::ThirtyTwoBit as u8;
+        const NET: u32 = 8;
+        if tag == NET && self.follows_floats {
+            return prost::encoding::skip_field(wire_type, tag, buf, context);
+        }
+        self.follows_floats |= tag == FLOATS;
         self.fields.merge_field(tag, wire_type, buf, context)?;
         if (tag, wire_type) == (FLOATS, WireType::ThirtyTwoBit) {
             // The run cannot pass the argument's end: in the messages around it, field 5 is not a float.
@@ -159,6 +166,6 @@ impl Message for Argument {
     }
 
     fn clear(&mut self) {
-        self.fields.clear();
+        *self = Argument::default();
     }
 }

@@ -2,13 +2,13 @@
 
 use super::convert::NetBuilder;
 use super::proto::{Argument, DATA_TYPES, DEVICE_TYPES, DeviceOption, NetDef, OperatorDef, TensorProto};
-use crate::Net;
 use crate::import::ImportError;
 use crate::import::text_format::{Fields, Parser, Result, Slot, Value, integer, text_message};
+use crate::{Limits, Net};
 
-pub(in crate::import) fn read_text(text: &[u8]) -> Result<Net> {
-    let mut file = File { text, def: NetDef::default(), builder: NetBuilder::default() };
-    Parser::new(text).document(&mut file)?;
+pub(in crate::import) fn read_text(text: &[u8], limits: &Limits) -> Result<Net> {
+    let mut file = File { text, def: NetDef::default(), builder: NetBuilder::new(limits.tensor()) };
+    Parser::new::<OperatorDef>(text, limits).document(&mut file)?;
     if file.builder.len() == 0 && file.def == NetDef::default() {
         return Err(ImportError::new("the file is empty but for spaces and comments; expected a Caffe2 net"));
     }
@@ -16,6 +16,13 @@ pub(in crate::import) fn read_text(text: &[u8]) -> Result<Net> {
         Some(offset) => ImportError::in_text(text, offset, message),
         None => ImportError::new(message),
     })
+}
+
+/// A text net in the binary format, without the fields that do not affect a run. Tests make their files with it.
+pub fn text_to_binary(text: &[u8]) -> Result<Vec<u8>> {
+    let mut def = NetDef::default();
+    Parser::new::<OperatorDef>(text, &Limits::default()).document(&mut def)?;
+    Ok(prost::Message::encode_to_vec(&def))
 }
 
 /// The outermost `NetDef`, whose ops are converted as they come.

@@ -5,7 +5,6 @@ use std::collections::HashSet;
 use ringmail_devices::{DType, Shape};
 use ringmail_ops::Args;
 
-use super::MAX_DEPTH;
 use super::convert::{Attributes, Converted, Converter, Scope, helper};
 use super::lower::Node;
 use super::missing::Refusal;
@@ -73,9 +72,7 @@ impl<'m> Converter<'m> {
         scope: &Scope<'m, '_>,
         ops: &mut Vec<OpDef>,
     ) -> Converted<Vec<Refusal>> {
-        if scope.depth >= MAX_DEPTH {
-            return Err(format!("functions and graphs are nested more than {MAX_DEPTH} deep"));
-        }
+        self.limits.check_nesting(scope.depth + 1)?;
         let node = Node::new(op_type, opset, attributes, &mut def);
         let control =
             match read(&node, attributes).map_err(|refusal| vec![refusal]).and_then(|it| node.finish().map(|()| it)) {

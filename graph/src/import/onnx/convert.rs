@@ -12,7 +12,7 @@ use super::order::running_order;
 use super::proto::{Attribute, Graph, Model, Node, Opsets};
 use super::tensor::{is_half, widened};
 use crate::import::{ImportError, Imported};
-use crate::{Name, Net, OpDef, TensorType};
+use crate::{Limits, Name, Net, OpDef, TensorType};
 
 /// An error here means that the model is malformed. What we merely lack goes to [`Converter::missing`].
 pub(super) type Converted<T = ()> = Result<T, String>;
@@ -61,6 +61,7 @@ impl<'m, 's> Scope<'m, 's> {
 
 pub(super) struct Converter<'m> {
     pub opsets: &'m Opsets,
+    pub limits: &'m Limits,
     pub functions: Functions<'m>,
     pub missing: Missing,
     pub rules: Rules,
@@ -85,16 +86,18 @@ pub(super) fn cast(from: &str, to: &str, dtype: DType) -> OpDef {
     helper("Cast", [from.into()], to, Args::from_iter([("to", dtype.name())]))
 }
 
-pub(super) fn convert(model: &Model) -> Result<Imported, ImportError> {
+pub(super) fn convert(model: &Model, limits: &Limits) -> Result<Imported, ImportError> {
     let mut converter = Converter {
         opsets: &model.opsets,
-        functions: Functions::new(&model.functions),
+        limits,
+        functions: Functions::new(&model.functions, limits),
         missing: Missing::default(),
         rules: lower::rules(),
         registry: Registry::builtin(),
         taken: model.graph.own_names().map(String::from).collect(),
         state: Vec::new(),
     };
+    converter.functions.check_expansion(&model.graph.nodes).map_err(ImportError::new)?;
     let net = converter.main_graph(&model.graph).map_err(ImportError::new)?;
     converter.missing.into_result()?;
     Ok(Imported { net, state: converter.state })

@@ -4,17 +4,15 @@ use std::collections::HashMap;
 
 use ringmail_ops::Arg;
 
-use super::MAX_DEPTH;
 use super::convert::{Attributes, Call, Converted, Converter, Scope};
 use super::missing::Refusal;
 use super::proto::{Attribute, Function, Node};
-use crate::Name;
-use crate::OpDef;
+use crate::{Limits, Name, OpDef};
 
-/// About how much memory all the calls in a model may expand to. Calls within calls can grow exponentially.
-const EXPANSION_BYTES: usize = 256 << 20;
-/// About what planning takes for one op or blob, whatever its names and attributes.
-const ITEM_BYTES: usize = 1024;
+/// How many bytes of names and attributes the calls in a model may expand to, for each op that the limits allow.
+const BYTES_PER_OP: usize = 128;
+/// What an op or a blob counts as, whatever its names and attributes.
+const ITEM_BYTES: usize = 64;
 
 pub(super) struct Functions<'m> {
     /// By domain, name and overload.
@@ -22,12 +20,45 @@ pub(super) struct Functions<'m> {
     /// Those being expanded, outermost first.
     active: Vec<&'m Function>,
     expanded_bytes: usize,
+    limits: &'m Limits,
+    /// How many nodes a call of each stands for, once that has been counted.
+    sizes: HashMap<*const Function, usize>,
 }
 
 impl<'m> Functions<'m> {
-    pub fn new(functions: &'m [Function]) -> Functions<'m> {
+    pub fn new(functions: &'m [Function], limits: &'m Limits) -> Functions<'m> {
         let known = functions.iter().map(|it| ([&*it.domain, &it.name, &it.overload], it)).collect();
-        Functions { known, active: Vec::new(), expanded_bytes: 0 }
+        Functions { known, active: Vec::new(), expanded_bytes: 0, limits, sizes: HashMap::new() }
+    }
+
+    /// Refuses nodes that would expand to too many, without expanding them. Calls within calls can grow exponentially.
+    pub fn check_expansion(&mut self, nodes: &'m [Node]) -> Converted {
+        if self.known.is_empty() {
+            return Ok(());
+        }
+        let count = self.count(nodes, 0);
+        self.limits.check_ops(count).map_err(|why| format!("with its functions expanded, {why}"))
+    }
+
+    /// What lies too deep or calls itself counts as nothing here, and is refused when it is reached.
+    fn count(&mut self, nodes: &'m [Node], depth: usize) -> usize {
+        let mut count = nodes.len();
+        for node in if depth < self.limits.nesting { nodes } else { &[] } {
+            for (_, attribute) in &node.attributes {
+                if let Attribute::Graph(body) = attribute {
+                    count = count.saturating_add(self.count(&body.nodes, depth + 1));
+                }
+            }
+            let Some(function) = self.called_by(node) else { continue };
+            let key = std::ptr::from_ref(function);
+            let size = self.sizes.get(&key).copied().unwrap_or_else(|| {
+                self.sizes.insert(key, 0);
+                self.count(&function.nodes, depth + 1)
+            });
+            self.sizes.insert(key, size);
+            count = count.saturating_add(size);
+        }
+        count
     }
 
     pub fn called_by(&self, node: &'m Node) -> Option<&'m Function> {
@@ -37,8 +68,10 @@ impl<'m> Functions<'m> {
     /// Counts an op or a blob, if a call made it.
     pub fn charge(&mut self, bytes: usize) -> Converted {
         self.expanded_bytes += if self.active.is_empty() { 0 } else { ITEM_BYTES + bytes };
-        if self.expanded_bytes > EXPANSION_BYTES {
-            return Err(format!("the model's functions expand to more than {} MiB of ops", EXPANSION_BYTES >> 20));
+        let most = self.limits.ops.saturating_mul(BYTES_PER_OP).max(1 << 20);
+        if self.expanded_bytes > most {
+            let size = most >> 20;
+            return Err(format!("the model's functions expand to more than {size} MB, which `limits.ops` allows"));
         }
         Ok(())
     }
@@ -68,9 +101,7 @@ impl<'m> Converter<'m> {
         if self.functions.active.iter().any(|active| std::ptr::eq(*active, function)) {
             return Err(format!("the function `{}` calls itself", function.name));
         }
-        if caller.depth >= MAX_DEPTH {
-            return Err(format!("functions and graphs are nested more than {MAX_DEPTH} deep"));
-        }
+        self.limits.check_nesting(caller.depth + 1)?;
         for (what, given, most) in [
             ("inputs", def.inputs.len(), function.inputs.len()),
             ("outputs", def.outputs.len(), function.outputs.len()),

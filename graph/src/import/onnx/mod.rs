@@ -18,9 +18,7 @@ pub use lower::onnx_op_types;
 use wire::Reader;
 
 use super::{ImportError, Imported, Source};
-
-/// How deep graphs and calls of functions may lie within each other.
-const MAX_DEPTH: usize = 32;
+use crate::Limits;
 
 /// Whether field 1 is a number, as a model's `ir_version` is. A Caffe2 net has its name there.
 pub(super) fn is_model(source: &mut dyn Source) -> bool {
@@ -32,7 +30,7 @@ pub(super) fn is_model(source: &mut dyn Source) -> bool {
 }
 
 /// Reads a model. Without the `path` of its file, it can have no external data.
-pub(super) fn read(source: &mut dyn Source, path: Option<&Path>) -> Result<Imported, ImportError> {
-    let mut decoder = proto::Decoder { reader: Reader::new(source)?, folder: external::Folder::of(path) };
-    convert::convert(&decoder.model()?)
+pub(super) fn read(source: &mut dyn Source, path: Option<&Path>, limits: &Limits) -> Result<Imported, ImportError> {
+    let mut decoder = proto::Decoder::new(Reader::new(source)?, external::Folder::of(path), limits);
+    convert::convert(&decoder.model()?, limits)
 }

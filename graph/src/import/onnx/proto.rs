@@ -5,13 +5,13 @@ use std::collections::HashMap;
 use ringmail_devices::Tensor;
 use ringmail_ops::Arg;
 
-use super::MAX_DEPTH;
 use super::external::Folder;
 use super::missing::Refusal;
 use super::tensor::element_type;
 use super::wire::{Decoded, Field, Reader, Span, damaged};
 use crate::import::ImportError;
-use crate::{Dimension, TensorType};
+use crate::import::caffe2::check_arg_count;
+use crate::{Dimension, Limits, TensorType};
 
 /// The version of each domain's op set. The standard's own domain has the empty name.
 pub(super) type Opsets = HashMap<String, i64>;
@@ -86,9 +86,36 @@ pub(super) struct Function {
 pub(super) struct Decoder<'a> {
     pub reader: Reader<'a>,
     pub folder: Folder,
+    pub limits: Limits,
+    /// The bytes of the tensors so far.
+    pub unpacked: u64,
+    nodes: usize,
+    /// Counts functions, initializers, inputs and outputs. Each takes about as much memory as a node.
+    declarations: usize,
 }
 
-impl Decoder<'_> {
+fn at(offset: u64) -> impl Fn(String) -> ImportError {
+    move |why| ImportError::in_binary(offset as usize, why)
+}
+
+impl<'a> Decoder<'a> {
+    pub fn new(reader: Reader<'a>, folder: Folder, limits: &Limits) -> Decoder<'a> {
+        Decoder { reader, folder, limits: *limits, unpacked: 0, nodes: 0, declarations: 0 }
+    }
+
+    /// Where a declaration lies, once it has been counted.
+    fn declaration(&mut self, field: &Field) -> Decoded<Span> {
+        /// So many are allowed whatever the limit on ops.
+        const FREE: usize = 1000;
+        let (span, most) = (field.span()?, self.limits.ops);
+        self.declarations += 1;
+        if self.declarations > most.max(FREE) {
+            let why = format!("the model has more than {most} weights, inputs, outputs and functions (`limits.ops`)");
+            return Err(at(span.start)(why));
+        }
+        Ok(span)
+    }
+
     pub fn each_field(&mut self, mut message: Span, mut visit: impl FnMut(&mut Self, Field) -> Decoded) -> Decoded {
         while let Some(field) = self.reader.next_field(&mut message)? {
             visit(self, field)?;
@@ -102,7 +129,7 @@ impl Decoder<'_> {
             match field.number {
                 7 => has_graph = this.graph(field.span()?, &mut model.graph, 0).map(|()| true)?,
                 8 => this.opset(field.span()?, &mut model.opsets)?,
-                25 => model.functions.push(this.function(field.span()?)?),
+                25 => model.functions.push(this.declaration(&field).and_then(|span| this.function(span))?),
                 _ => {}
             }
             Ok(())
@@ -146,24 +173,21 @@ impl Decoder<'_> {
                 13 => function.overload = this.reader.text(&field)?,
                 _ => {}
             }
-            Ok(())
+            check_arg_count(function.defaults.len()).map_err(|why| ImportError::new(format!("a function's {why}")))
         })?;
         Ok(Function { bytes: self.reader.decoded_bytes - before, ..function })
     }
 
     fn graph(&mut self, message: Span, graph: &mut Graph, depth: usize) -> Decoded {
-        if depth > MAX_DEPTH {
-            let message = format!("byte {}: graphs are nested more than {MAX_DEPTH} deep", message.start);
-            return Err(ImportError::new(message));
-        }
+        self.limits.check_nesting(depth).map_err(at(message.start))?;
         self.each_field(message, |this, field| {
             match field.number {
                 1 => graph.nodes.push(this.node(field.span()?, depth)?),
                 2 => graph.name = this.reader.text(&field)?,
-                5 => graph.initializers.push(this.tensor(field.span()?)?),
-                11 => graph.inputs.push(this.declared(field.span()?)?),
-                12 => graph.outputs.push(this.declared(field.span()?)?),
-                15 => graph.initializers.push(this.sparse_tensor(field.span()?)?),
+                5 => graph.initializers.push(this.declaration(&field).and_then(|span| this.tensor(span))?),
+                11 => graph.inputs.push(this.declaration(&field).and_then(|span| this.declared(span))?),
+                12 => graph.outputs.push(this.declaration(&field).and_then(|span| this.declared(span))?),
+                15 => graph.initializers.push(this.declaration(&field).and_then(|span| this.sparse_tensor(span))?),
                 _ => {}
             }
             Ok(())
@@ -172,6 +196,8 @@ impl Decoder<'_> {
 
     fn node(&mut self, message: Span, depth: usize) -> Decoded<Node> {
         let (mut node, start) = (Node::default(), message.start);
+        self.nodes += 1;
+        self.limits.check_ops(self.nodes).map_err(at(start))?;
         self.each_field(message, |this, field| {
             match field.number {
                 1 => node.inputs.push(this.reader.text(&field)?),
@@ -183,7 +209,7 @@ impl Decoder<'_> {
                 8 => node.overload = this.reader.text(&field)?,
                 _ => {}
             }
-            Ok(())
+            check_arg_count(node.attributes.len()).map_err(|why| at(start)(format!("a node's {why}")))
         })?;
         if node.op_type.is_empty() { Err(damaged(start, "a node has no op type")) } else { Ok(node) }
     }

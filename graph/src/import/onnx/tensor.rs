@@ -117,6 +117,16 @@ impl Decoder<'_> {
         Ok(header)
     }
 
+    /// A tensor to fill, unless it or the model as a whole would be too large.
+    fn allocate(&mut self, dtype: DType, shape: &[usize]) -> Result<Tensor, Fault> {
+        self.limits.tensor().check(widened(dtype), shape)?;
+        self.unpacked = self.unpacked.saturating_add((element_count(shape)? * dtype.size()) as u64);
+        let unpacked = self.unpacked.saturating_sub(self.folder.bytes());
+        let checked = self.limits.check_file("unpacks to at least", unpacked);
+        checked.map_err(|why| Fault(format!("cannot be read: {why}")))?;
+        Ok(Tensor::zeros(dtype, shape)?)
+    }
+
     fn elements(&mut self, header: &Header, dtype: DType, message: &Span) -> Result<Tensor, Fault> {
         let shape = shape_of(&header.dims)?;
         let count = element_count(&shape)?;
@@ -135,17 +145,17 @@ impl Decoder<'_> {
             return Ok(Tensor::new(&shape, strings)?);
         } else if header.is_external {
             let mut file = self.folder.open(&header.location, bytes).map_err(Fault)?;
-            tensor = Tensor::zeros(dtype, &shape)?;
+            tensor = self.allocate(dtype, &shape)?;
             std::io::Read::read_exact(&mut file, tensor.as_mut_bytes()?)?;
         } else if let Some(raw) = &header.raw {
             if raw.end - raw.start != bytes {
                 return Err(unfit(raw.end - raw.start, bytes, "bytes"));
             }
-            tensor = Tensor::zeros(dtype, &shape)?;
+            tensor = self.allocate(dtype, &shape)?;
             self.reader.read_at(raw.start, tensor.as_mut_bytes()?)?;
         } else {
             let may_fit = count as u64 <= message.end - message.start;
-            tensor = if may_fit { Tensor::zeros(dtype, &shape)? } else { Tensor::empty(dtype) };
+            tensor = if may_fit { self.allocate(dtype, &shape)? } else { Tensor::empty(dtype) };
             let found = self.listed_elements(message.clone(), dtype, tensor.as_mut_bytes()?)?;
             if found != count {
                 return Err(unfit(found as u64, count as u64, "elements"));
@@ -192,7 +202,13 @@ impl Decoder<'_> {
             _ => Ok(()),
         })?;
         let dense = match values {
-            Some(Ok(values)) => scatter(&values, &indices.unwrap_or(Tensor::empty(DType::I64)), &dims).map(Ok),
+            Some(Ok(values)) if values.dtype() == DType::String => Ok(Err(Refusal::new("sparse strings"))),
+            Some(Ok(values)) => {
+                let dense = shape_of(&dims).and_then(|shape| self.allocate(values.dtype(), &shape));
+                dense
+                    .and_then(|dense| scatter(dense, &values, &indices.unwrap_or(Tensor::empty(DType::I64)), &dims))
+                    .map(Ok)
+            }
             Some(Err(refusal)) => Ok(Err(refusal)),
             None => Err(Fault("is sparse, but has no values".into())),
         };
@@ -201,8 +217,7 @@ impl Decoder<'_> {
 }
 
 /// `indices` has, for each value, either its place in row-major order or its coordinates.
-fn scatter(values: &Tensor, indices: &Tensor, dims: &[i64]) -> Result<Tensor, Fault> {
-    let mut dense = Tensor::zeros(values.dtype(), shape_of(dims)?)?;
+fn scatter(mut dense: Tensor, values: &Tensor, indices: &Tensor, dims: &[i64]) -> Result<Tensor, Fault> {
     let flat = [dense.len() as i64];
     let limits = match *indices.shape() {
         [count] if count == values.len() => &flat,

@@ -4,6 +4,8 @@
 use std::io::{self, BufRead, BufReader, Read, SeekFrom};
 use std::ops::Range;
 
+use ringmail_devices::check_room;
+
 use crate::import::{ImportError, Source};
 
 pub(super) type Decoded<T = ()> = Result<T, ImportError>;
@@ -143,7 +145,9 @@ impl<'a> Reader<'a> {
     }
 
     fn read_span(&mut self, span: Span) -> Decoded<Vec<u8>> {
-        let mut bytes = vec![0; (span.end - span.start) as usize];
+        let len = (span.end - span.start) as usize;
+        check_room(len).map_err(|error| ImportError::in_binary(span.start as usize, error))?;
+        let mut bytes = vec![0; len];
         self.decoded_bytes += bytes.len();
         self.read_at(span.start, &mut bytes).map(|()| bytes)
     }

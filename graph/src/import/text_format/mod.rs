@@ -10,6 +10,7 @@ use std::fmt::Display;
 pub(super) use scalars::integer;
 
 use super::ImportError;
+use crate::Limits;
 
 pub(super) type Result<T = ()> = std::result::Result<T, ImportError>;
 
@@ -49,6 +50,7 @@ impl<T: Value> Slot for Option<T> {
 impl<T: Value> Slot for Vec<T> {
     fn fill(&mut self, parser: &mut Parser<'_>) -> Result {
         parser.repeated(|_, value| {
+            self.try_reserve(1).map_err(|_| ImportError::new("out of memory: a list in the file is too long"))?;
             self.push(value);
             Ok(())
         })
@@ -130,11 +132,15 @@ pub(super) struct Parser<'a> {
     /// The latest field's name, and where it starts.
     field: &'a str,
     field_start: usize,
+    limits: Limits,
+    /// The name of the message type that is an op, and how many of those have begun.
+    ops: (&'static str, usize),
 }
 
 impl<'a> Parser<'a> {
-    pub(super) fn new(text: &'a [u8]) -> Parser<'a> {
-        Parser { text, at: 0, depth: 0, field: "", field_start: 0 }
+    /// Each `Op` in the text counts towards the limit on ops.
+    pub(super) fn new<Op: Fields>(text: &'a [u8], limits: &Limits) -> Parser<'a> {
+        Parser { text, at: 0, depth: 0, field: "", field_start: 0, limits: *limits, ops: (Op::NAME, 0) }
     }
 
     /// Parses the whole text as the fields of one message.
@@ -198,6 +204,10 @@ impl<'a> Parser<'a> {
         };
         if self.depth == MAX_DEPTH {
             return Err(self.error_at(self.at, format_args!("messages are nested more than {MAX_DEPTH} deep")));
+        }
+        if M::NAME == self.ops.0 {
+            self.ops.1 += 1;
+            self.limits.check_ops(self.ops.1).map_err(|why| self.error_at(self.at, why))?;
         }
         self.at += 1;
         self.depth += 1;

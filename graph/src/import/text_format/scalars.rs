@@ -116,6 +116,10 @@ impl Value for u32 {
 impl Value for f64 {
     fn parse(parser: &mut Parser<'_>) -> Result<f64> {
         parser.token("a number", |negative, word| {
+            // An integer with a leading zero is octal, which a float cannot be.
+            if matches!(word.as_bytes(), [b'0', b'0'..=b'9', ..]) {
+                return None;
+            }
             let size: f64 = word.parse().ok().or_else(|| word.strip_suffix(['f', 'F'])?.parse().ok())?;
             Some(if negative { -size } else { size })
         })

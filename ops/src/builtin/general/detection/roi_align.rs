@@ -16,6 +16,8 @@ use crate::{ArgKind, Inputs, Op, OpContext, OpError, OpResult, OpSpec, Registry,
 
 /// How many channels are summed at once.
 const LANES: usize = 32;
+/// Along one axis. Each has a list of its own, which takes far more memory than its output.
+const MOST_BINS: usize = 4096;
 const MOST_SAMPLES: i64 = 1 << 16;
 
 pub(super) fn register(registry: &mut Registry) {
@@ -74,6 +76,11 @@ fn taps(start: f32, size: f32, samples: usize, len: usize, each: bool) -> Taps {
     if each && taps.len() / 2 < samples {
         taps.push((0, 0.0));
     }
+    if each && taps.spilled() {
+        // A pixel's largest product is with its least or its greatest weight, so the work is bounded by the image.
+        taps.sort_unstable_by(|a, b| a.0.cmp(&b.0).then(a.1.total_cmp(&b.1)));
+        return taps.chunk_by(|a, b| a.0 == b.0).flat_map(|pixel| [pixel[0], pixel[pixel.len() - 1]]).collect();
+    }
     taps
 }
 
@@ -84,9 +91,13 @@ impl RoIAlign {
             samples @ 1..=MOST_SAMPLES => Some(samples as usize),
             samples => return Err(bad_arg("sampling_ratio", samples, format_args!("at most {MOST_SAMPLES}"))),
         };
+        let bins = |name| match count_arg(args, name, 1)?.unwrap_or(1) {
+            bins @ ..=MOST_BINS => Ok(bins),
+            bins => Err(bad_arg(name, bins, format_args!("at most {MOST_BINS}"))),
+        };
         Ok(RoIAlign {
             scale: positive_arg(args, "spatial_scale")?.unwrap_or(1.0),
-            bins: [count_arg(args, "pooled_h", 1)?.unwrap_or(1), count_arg(args, "pooled_w", 1)?.unwrap_or(1)],
+            bins: [bins("pooled_h")?, bins("pooled_w")?],
             samples,
             aligned: args.flag("aligned")? == Some(true),
             channels_last: is_channels_last(args)?,

@@ -8,7 +8,8 @@ use crate::builtin::general::kernels::PIECE_LEN;
 use crate::builtin::general::kernels::cast::converted;
 use crate::builtin::general::kernels::cells::{Cell, by_cell};
 use crate::{
-    Arg, ArgKind, GpuContext, Inputs, Op, OpContext, OpError, OpResult, OpSpec, Registry, Schema, ShapeContext, cuda,
+    Arg, ArgKind, ContextInternals, GpuContext, Inputs, Op, OpContext, OpError, OpResult, OpSpec, Registry, Schema,
+    ShapeContext, cuda,
 };
 
 pub(super) fn register(registry: &mut Registry) {
@@ -134,6 +135,9 @@ impl Op for ConstantFill {
     fn run(&self, cx: &mut OpContext<'_>) -> OpResult {
         let value = self.value(cx)?;
         let mut output = cx.alloc_output(0, value.dtype(), &self.shape.resolve(cx)?)?;
+        if value.dtype() == DType::String {
+            cx.host().memory().tensor_limit().check_copies(output.len(), [value].into_iter())?;
+        }
         by_cell!(value.dtype(), repeat(cx, value, &mut output))?;
         cx.set_output(0, output);
         Ok(())

@@ -6,6 +6,8 @@ use std::path::{Path, PathBuf};
 use ringmail::{DType, ErrorKind, Tensor, bf16, f16, npy};
 use tempfile::tempdir;
 
+use crate::with_file;
+
 fn sample(name: &str) -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/data/npy").join(name)
 }
@@ -29,20 +31,13 @@ fn array_file(descr: &str, shape: &str, data: &[u8]) -> Vec<u8> {
     [b"\x93NUMPY\x01\x00", &(header.len() as u16).to_le_bytes()[..], header.as_bytes(), data].concat()
 }
 
-fn read_bytes<T>(bytes: &[u8], read: fn(PathBuf) -> ringmail::Result<T>) -> ringmail::Result<T> {
-    let folder = tempdir().unwrap();
-    let path = folder.path().join("given");
-    fs::write(&path, bytes).unwrap();
-    read(path)
-}
-
 #[test]
 fn numpys_files_are_read() {
     assert_eq!(npy::read_archive(sample("kinds.npz")).unwrap(), kinds());
     let sevens = [1, 2, 3].map(|major| (format!("é/v{major}"), Tensor::from(vec![7i32])));
     assert_eq!(npy::read_archive(sample("versions.npz")).unwrap(), sevens);
     let from_python_2 = array_file("'|b1'", "(1L, 2L)", &[0, 9]);
-    assert_eq!(read_bytes(&from_python_2, npy::read).unwrap(), Tensor::new([1, 2], vec![false, true]).unwrap());
+    assert_eq!(with_file(&from_python_2, npy::read).unwrap(), Tensor::new([1, 2], vec![false, true]).unwrap());
 }
 
 #[test]
@@ -78,7 +73,7 @@ fn errors_name_the_file_and_the_cause() {
         (array_file("[('a', '<f4')]", "()", &[0; 4]), "holds records"),
         (array_file("'<U1'", "()", &[0xff; 4]), "expected string 0 to be valid Unicode"),
     ] {
-        let error = read_bytes(&bytes, npy::read).unwrap_err();
+        let error = with_file(&bytes, npy::read).unwrap_err();
         assert_eq!(error.kind(), ErrorKind::File);
         assert!(error.to_string().contains("given: ") && error.to_string().contains(expected), "{error}");
     }
@@ -96,7 +91,7 @@ fn a_cut_or_damaged_archive_never_gives_other_values() {
         let mut damaged = whole.clone();
         damaged[at] ^= 0x55;
         for bytes in [&whole[..at], &damaged] {
-            let arrays = read_bytes(bytes, npy::read_archive).unwrap_or_default();
+            let arrays = with_file(bytes, npy::read_archive).unwrap_or_default();
             assert!(arrays.iter().all(|(_, read)| *read == tensor), "byte {at}");
         }
     }

@@ -3,10 +3,10 @@
 use std::io::{BufRead, BufReader};
 use std::process::{Command, Stdio};
 
-use ringmail::{DType, Engine, Tensor, Workspace, bf16};
+use ringmail::{DType, Tensor, Workspace, bf16};
 
 fn workspace() -> Workspace {
-    Engine::builder().workers(1).build().unwrap().new_workspace()
+    crate::engine().new_workspace()
 }
 
 fn sample() -> Vec<(&'static str, Tensor)> {
@@ -37,7 +37,7 @@ async fn a_saved_workspace_comes_back_whole() {
 #[test]
 fn a_checkpoint_of_version_1_opens() {
     let restored = workspace();
-    restored.restore(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/data/checkpoint-v1.safetensors")).wait().unwrap();
+    restored.restore(concat!(env!("CARGO_MANIFEST_DIR"), "/tests/data/checkpoints/v1.safetensors")).wait().unwrap();
     assert_holds_sample(&restored);
 }
 
@@ -67,7 +67,7 @@ fn what_cannot_be_saved_or_read_is_named_and_nothing_changes() {
         std::fs::write(&path, bytes).unwrap();
         workspace.restore(&path).wait().unwrap_err().to_string()
     };
-    (0..good.len()).for_each(|len| assert!(refusal(&good[..len]).contains("state.safetensors: it is cut off")));
+    (1..good.len()).for_each(|len| assert!(refusal(&good[..len]).contains("state.safetensors: it is cut off")));
     let mut newer = good.clone();
     newer[good.windows(3).position(|bytes| bytes == b"\"1\"").unwrap() + 1] = b'2';
     assert!(refusal(&newer).ends_with("it needs a newer ringmail"));
