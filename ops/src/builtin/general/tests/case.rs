@@ -1,60 +1,16 @@
-//! One use of an op, written as text, and the ways to run it.
-//!
-//! A tensor is `f32[2,1] 5 6`; with no elements listed it counts up from 0. An argument is `name=value`, where the
-//! value is an integer, a float, a word, or a list of one of these in brackets.
+//! One use of an op, and the ways to run it.
 
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use ringmail_devices::{BufferPool, DType, Tensor, Value, ValueInternals};
 
-use crate::builtin::general::kernels::cast::converted;
+use super::notation::operation;
+pub(crate) use super::notation::{TYPES, tensor};
 use crate::exec::{self, Slot};
-use crate::{Arg, Args, Host, Op, OpResult, PlannedOutput, Registry, Schema, SchemaInternals, SerialHost};
-
-pub(crate) const TYPES: [(&str, DType); 11] = [
-    ("f32", DType::F32),
-    ("f64", DType::F64),
-    ("f16", DType::F16),
-    ("i8", DType::I8),
-    ("i16", DType::I16),
-    ("i32", DType::I32),
-    ("i64", DType::I64),
-    ("u8", DType::U8),
-    ("u32", DType::U32),
-    ("u64", DType::U64),
-    ("bool", DType::Bool),
-];
+use crate::{Args, Host, Op, OpResult, PlannedOutput, Registry, Schema, SchemaInternals, SerialHost};
 
 pub(crate) static REGISTRY: LazyLock<Registry> = LazyLock::new(Registry::builtin);
-
-fn parse_all<'a, T: std::str::FromStr>(words: impl Iterator<Item = &'a str>) -> Option<Vec<T>> {
-    words.map(|word| word.parse().ok()).collect()
-}
-
-pub(crate) fn tensor(text: &str) -> Tensor {
-    let (name, rest) = text.trim().split_once('[').unwrap();
-    let (dims, elements) = rest.split_once(']').unwrap();
-    let shape: Vec<usize> = parse_all(dims.split_terminator(',')).unwrap();
-    if name == "str" {
-        return Tensor::new::<String>(shape, parse_all(elements.split_whitespace()).unwrap()).unwrap();
-    }
-    let numbers: Vec<f64> = match elements {
-        "" => (0..shape.iter().product()).map(|index: usize| index as f64).collect(),
-        _ => parse_all(elements.split_whitespace()).unwrap(),
-    };
-    let dtype = TYPES.iter().find(|(known, _)| *known == name).unwrap().1;
-    converted(&Tensor::new(shape, numbers).unwrap(), dtype).unwrap()
-}
-
-fn argument(text: &str) -> Arg {
-    let Some(list) = text.strip_prefix('[') else {
-        return text.parse().map(Arg::Int).or_else(|_| text.parse().map(Arg::Float)).unwrap_or_else(|_| text.into());
-    };
-    let items = || list.trim_end_matches(']').split_terminator(',');
-    let numbers = parse_all(items()).map(Arg::Ints).or_else(|| parse_all::<f32>(items()).map(Arg::from));
-    numbers.unwrap_or_else(|| Arg::Strings(items().map(Vec::from).collect()))
-}
 
 #[derive(Clone, Debug)]
 pub(crate) struct Case {
@@ -97,9 +53,7 @@ impl Host for Backwards {
 impl Case {
     /// `op` is the op's type followed by its arguments.
     pub(crate) fn new(op: &str, inputs: impl IntoIterator<Item = Tensor>, outputs: usize) -> Case {
-        let mut words = op.split_whitespace();
-        let op_type = words.next().unwrap().into();
-        let args = words.map(|word| word.split_once('=').unwrap()).map(|(name, text)| (name, argument(text))).collect();
+        let (op_type, args) = operation(op);
         Case { op_type, args, inputs: inputs.into_iter().collect(), outputs }
     }
 

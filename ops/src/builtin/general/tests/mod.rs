@@ -2,7 +2,12 @@
 
 pub(crate) mod case;
 mod math;
+mod notation;
 pub(crate) mod properties;
 mod random;
 mod shaping;
 pub(crate) mod tables;
+
+// For `notation`, which is a module of the fuzzer too.
+use super::kernels::cast::converted;
+use crate::{Arg, Args};

@@ -13,12 +13,8 @@ use crate::{Arg, ArgKind, Registry, SchemaInternals, SerialHost, exec};
 
 /// Each row's text and case, and its last column.
 pub(crate) fn rows(table: &str) -> impl Iterator<Item = (&str, Case, &str)> {
-    table.lines().filter(|line| !line.is_empty() && !line.starts_with('#')).map(|line| {
-        let columns: Vec<_> = line.split('|').map(str::trim).collect();
-        let outputs = columns[2].parse().unwrap_or(columns[2].split(';').count());
-        let case = Case::new(columns[0], columns[1].split_terminator(';').map(tensor), outputs);
-        (line, case, columns[columns.len() - 1])
-    })
+    super::notation::rows(table)
+        .map(|(line, row)| (line, Case::new(row.op, row.inputs, row.outputs), line.rsplit('|').next().unwrap().trim()))
 }
 
 pub(crate) const VALUES: &str = concat!(
