@@ -1,19 +1,19 @@
-//! From a graph to a net that can run.
+//! The options for loading a net.
 
-use std::collections::HashSet;
+mod host_rules;
+mod placement;
+mod steps;
+
 use std::ops::{Bound, RangeBounds};
 use std::sync::Arc;
 
+use placement::Placing;
 use ringmail_actors::remote::PlaceRule;
-use ringmail_actors::{LoadOptions, LoadedNet, OnOpStart, RunRequest};
-use ringmail_devices::Failure;
-use ringmail_graph::{Name, OpKind, Request};
+use ringmail_actors::{LoadOptions, OnOpStart};
+use ringmail_graph::Request;
 
-use crate::batch::Batcher;
-use crate::placement::Placing;
 use crate::{
-    Batching, BoxFuture, CostProfile, Device, Engine, Error, ErrorKind, Graph, Net, NetType, Observer, OpStart, Plan,
-    Result, Tensor, Workspace, host_rules, mix_ups,
+    Batching, BoxFuture, CostProfile, Device, Engine, Graph, Net, NetType, Observer, OpStart, Result, Tensor, Workspace,
 };
 
 /// The options for loading a graph. `.await` it or [`wait`](Self::wait) to get the [`Net`].
@@ -45,49 +45,6 @@ pub struct Load {
 
 fn owned(names: impl IntoIterator<Item = impl AsRef<str>>) -> impl Iterator<Item = String> {
     names.into_iter().map(|name| name.as_ref().into())
-}
-
-fn in_source(source: Option<&String>) -> impl Fn(Failure) -> Error {
-    move |failure| Error::from_failure(source.into_iter().fold(failure, Failure::within))
-}
-
-/// The init nets and first values of a graph, in the order they apply.
-fn take_setup(graph: &mut Graph) -> Vec<Graph> {
-    let mut setup = Vec::new();
-    for mut init in std::mem::take(&mut graph.inits) {
-        setup.extend(take_setup(&mut init));
-        setup.push(init);
-    }
-    let mut state = Graph::new();
-    state.state = std::mem::take(&mut graph.state);
-    setup.push(state);
-    setup
-}
-
-fn names_set_by(setup: &[Graph]) -> impl Iterator<Item = Arc<str>> {
-    let mut defs: Vec<_> = setup.iter().flat_map(|graph| &graph.net.ops).collect();
-    // An `If` need not list what its branches write.
-    let all = std::iter::from_fn(move || {
-        let def = defs.pop()?;
-        if let OpKind::If(branches) = &def.kind {
-            defs.extend(branches.iter().flat_map(|branch| &branch.ops));
-        }
-        Some(def)
-    });
-    let written = all.flat_map(|def| &def.outputs).map(Name::as_str);
-    written.chain(setup.iter().flat_map(|graph| &graph.state).map(|(name, _)| name.as_str())).map(Arc::from)
-}
-
-fn make_plan(engine: &Engine, graph: Graph, mut request: Request) -> Result<ringmail_graph::Plan> {
-    let Graph { mut net, source, inputs, mistake, .. } = graph;
-    if let Some(mistake) = mistake {
-        return Err(Error::new(ErrorKind::BadNet, mistake));
-    }
-    let within_limits = engine.0.config().limits.check_net(&net);
-    within_limits.map_err(|why| Failure::new(ErrorKind::BadNet, why)).map_err(in_source(source.as_ref()))?;
-    net.external_inputs.extend(inputs.iter().cloned());
-    request.inputs.extend(inputs);
-    ringmail_graph::Plan::new(Arc::new(net), &engine.0.config().registry, &request).map_err(in_source(source.as_ref()))
 }
 
 impl Load {
@@ -180,7 +137,7 @@ impl Load {
     /// Puts ops that name no device where one run is predicted to end soonest, within the memory of each GPU.
     ///
     /// It goes by the shapes of the weights and of each [`example_input`](Self::example_input), and by any
-    /// [`cost_profile`](Self::cost_profile). The [`Plan`] explains the choice.
+    /// [`cost_profile`](Self::cost_profile). The [`Plan`](crate::Plan) explains the choice.
     ///
     /// ```
     /// use ringmail::{Engine, Graph};
@@ -211,15 +168,6 @@ impl Load {
         Load { cost_profile: Some(profile), ..self }
     }
 
-    /// Settles what the net's own settings and its cost profile add to the options.
-    fn complete_options(&mut self) -> Result<()> {
-        self.options.max_parallel_ops = self.options.max_parallel_ops.or(self.graph.net.num_workers);
-        if let Some(profile) = &self.cost_profile {
-            self.options.costs = profile.costs_of(&self.graph.net)?;
-        }
-        Ok(())
-    }
-
     /// Puts the ops with these indexes on `device`, which is how a net that names no hosts is split over them.
     ///
     /// An op that names a host stays there, and one that names a device keeps it, on the host of `device`. Where ranges
@@ -248,11 +196,6 @@ impl Load {
     pub fn replicas(mut self, hosts: impl IntoIterator<Item = impl AsRef<str>>) -> Load {
         self.replicas.extend(owned(hosts));
         self
-    }
-
-    fn give_ops_hosts(&mut self) -> Result<()> {
-        self.options.replicas = host_rules::put_on_replicas(&mut self.graph.net, &self.replicas)?;
-        host_rules::apply_rules(&mut self.graph.net, self.rules.iter().chain(&self.engine.0.config().cluster.place))
     }
 
     /// Drops the waits that exist only because a name is reused. More ops can then overlap, at some cost in memory.
@@ -290,92 +233,6 @@ impl Load {
         ringmail_actors::block_on(self.load())
     }
 
-    /// Only plans the net. That runs nothing, and needs neither weights nor the net's devices.
-    pub fn plan(mut self) -> Result<Plan> {
-        self.give_ops_hosts()?;
-        self.request.for_show = true;
-        self.request.workspace.extend(self.workspace.iter().flat_map(|workspace| workspace.inner.names()));
-        self.complete_options()?;
-        mix_ups::check_not_swapped(&self.graph, |name| self.request.workspace.contains(name))?;
-        let setup = take_setup(&mut self.graph);
-        self.request.workspace.extend(names_set_by(&setup));
-        if self.placing.is_auto {
-            let gathered = self.placing.gather(&self.engine, self.workspace.as_ref(), &setup, &self.options);
-            self.request.auto = Some(ringmail_actors::block_on(gathered)?);
-        }
-        Ok(Plan(Arc::new(make_plan(&self.engine, self.graph, self.request)?)))
-    }
-
-    async fn load(mut self) -> Result<Net> {
-        self.give_ops_hosts()?;
-        self.complete_options()?;
-        let Load { engine, mut graph, mut request, workspace, options, placing, batching, .. } = self;
-        let workspace = workspace.unwrap_or_else(|| engine.new_workspace());
-        if !workspace.inner.belongs_to(&engine.0) {
-            return Err(Error::new(ErrorKind::BadInput, "the workspace belongs to another engine"));
-        }
-        let mut names: HashSet<_> = workspace.inner.names().into_iter().collect();
-        mix_ups::check_not_swapped(&graph, |name| names.contains(name))?;
-        let (setup, is_in_use) = (take_setup(&mut graph), !names.is_empty());
-        names.extend(names_set_by(&setup));
-        mix_ups::check_input_names(&graph.net, &request, |name| names.contains(name))?;
-        let has_init_net = setup.iter().any(|init| !init.net.ops.is_empty());
-        if has_init_net || (is_in_use && names_set_by(&setup).next().is_some()) {
-            // A net that is refused must not first have run a long init net, or replaced the weights of others.
-            let trial = Request { workspace: names, ..request.clone() };
-            let (planner, source, graph) = (engine.clone(), graph.source.clone(), graph.clone());
-            let plan =
-                engine.0.compute(move || make_plan(&planner, graph, trial)).await.map_err(Error::from_failure)??;
-            engine.0.check_gpus(&plan.gpus).await.map_err(in_source(source.as_ref()))?;
-        }
-        for setup in setup {
-            set_up(&workspace, setup, request.mirror_state).await?;
-        }
-        if placing.is_auto {
-            request.auto = Some(placing.gather(&engine, Some(&workspace), &[], &options).await?);
-        }
-        let given_costs = options.costs.clone();
-        let loaded = load_into(&workspace, graph, request, options).await?;
-        let batcher = batching.map(|batching| Batcher::new(engine, loaded.clone(), &batching)).transpose();
-        Ok(Net::new(loaded, workspace, batcher.map_err(Error::from_failure)?, given_costs))
-    }
-}
-
-async fn load_into(
-    workspace: &Workspace,
-    graph: Graph,
-    mut request: Request,
-    options: LoadOptions,
-) -> Result<Arc<LoadedNet>> {
-    request.workspace = workspace.inner.names().into_iter().collect();
-    let (engine, source) = (workspace.engine.clone(), graph.source.clone());
-    let runtime = &workspace.engine.0;
-    let plan = runtime.compute(move || make_plan(&engine, graph, request)).await.map_err(Error::from_failure)??;
-    LoadedNet::new(runtime, plan, workspace.inner.clone(), options).await.map_err(in_source(source.as_ref()))
-}
-
-/// Puts first values in the workspace, or runs an init net over it.
-async fn set_up(workspace: &Workspace, mut setup: Graph, mirror_state: bool) -> Result<()> {
-    if !setup.state.is_empty() {
-        std::mem::take(&mut setup.state)
-            .into_iter()
-            .fold(workspace.swap(), |swap, (name, value)| swap.set(name, value))
-            .await?;
-    }
-    if !setup.net.ops.is_empty() {
-        let source = Some(setup.source.get_or_insert_with(|| "the init net".into()).clone());
-        if let Some(input) = setup.inputs.first() {
-            return Err(Error::new(
-                ErrorKind::BadNet,
-                format!("an init net takes no inputs, but `{input}` is declared as one"),
-            ));
-        }
-        let request = Request { is_init: true, inputs_are_complete: true, mirror_state, ..Request::default() };
-        let options = LoadOptions { max_parallel_ops: setup.net.num_workers, is_init: true, ..LoadOptions::default() };
-        let init = load_into(workspace, setup, request, options).await?;
-        init.run(RunRequest::default()).await.map_err(in_source(source.as_ref()))?;
-    }
-    Ok(())
 }
 
 impl IntoFuture for Load {

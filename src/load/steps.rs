@@ -1,0 +1,159 @@
+//! From a graph to a net that can run: checking it, running its init nets, and planning it.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use ringmail_actors::{LoadOptions, LoadedNet, RunRequest};
+use ringmail_devices::Failure;
+use ringmail_graph::{Name, OpKind, Request};
+
+use super::{Load, host_rules};
+use crate::batch::Batcher;
+use crate::{Engine, Error, ErrorKind, Graph, Net, Plan, Result, Workspace, mix_ups};
+
+fn in_source(source: Option<&String>) -> impl Fn(Failure) -> Error {
+    move |failure| Error::from_failure(source.into_iter().fold(failure, Failure::within))
+}
+
+/// The init nets and first values of a graph, in the order they apply.
+fn take_setup(graph: &mut Graph) -> Vec<Graph> {
+    let mut setup = Vec::new();
+    for mut init in std::mem::take(&mut graph.inits) {
+        setup.extend(take_setup(&mut init));
+        setup.push(init);
+    }
+    let mut state = Graph::new();
+    state.state = std::mem::take(&mut graph.state);
+    setup.push(state);
+    setup
+}
+
+fn names_set_by(setup: &[Graph]) -> impl Iterator<Item = Arc<str>> {
+    let mut defs: Vec<_> = setup.iter().flat_map(|graph| &graph.net.ops).collect();
+    // An `If` need not list what its branches write.
+    let all = std::iter::from_fn(move || {
+        let def = defs.pop()?;
+        if let OpKind::If(branches) = &def.kind {
+            defs.extend(branches.iter().flat_map(|branch| &branch.ops));
+        }
+        Some(def)
+    });
+    let written = all.flat_map(|def| &def.outputs).map(Name::as_str);
+    written.chain(setup.iter().flat_map(|graph| &graph.state).map(|(name, _)| name.as_str())).map(Arc::from)
+}
+
+fn make_plan(engine: &Engine, graph: Graph, mut request: Request) -> Result<ringmail_graph::Plan> {
+    let Graph { mut net, source, inputs, mistake, .. } = graph;
+    if let Some(mistake) = mistake {
+        return Err(Error::new(ErrorKind::BadNet, mistake));
+    }
+    let within_limits = engine.0.config().limits.check_net(&net);
+    within_limits.map_err(|why| Failure::new(ErrorKind::BadNet, why)).map_err(in_source(source.as_ref()))?;
+    net.external_inputs.extend(inputs.iter().cloned());
+    request.inputs.extend(inputs);
+    ringmail_graph::Plan::new(Arc::new(net), &engine.0.config().registry, &request).map_err(in_source(source.as_ref()))
+}
+
+impl Load {
+    /// Settles what the net's own settings and its cost profile add to the options.
+    fn complete_options(&mut self) -> Result<()> {
+        self.options.max_parallel_ops = self.options.max_parallel_ops.or(self.graph.net.num_workers);
+        if let Some(profile) = &self.cost_profile {
+            self.options.costs = profile.costs_of(&self.graph.net)?;
+        }
+        Ok(())
+    }
+
+    fn give_ops_hosts(&mut self) -> Result<()> {
+        self.options.replicas = host_rules::put_on_replicas(&mut self.graph.net, &self.replicas)?;
+        host_rules::apply_rules(&mut self.graph.net, self.rules.iter().chain(&self.engine.0.config().cluster.place))
+    }
+
+    /// Only plans the net. That runs nothing, and needs neither weights nor the net's devices.
+    pub fn plan(mut self) -> Result<Plan> {
+        self.give_ops_hosts()?;
+        self.request.for_show = true;
+        self.request.workspace.extend(self.workspace.iter().flat_map(|workspace| workspace.inner.names()));
+        self.complete_options()?;
+        mix_ups::check_not_swapped(&self.graph, |name| self.request.workspace.contains(name))?;
+        let setup = take_setup(&mut self.graph);
+        self.request.workspace.extend(names_set_by(&setup));
+        if self.placing.is_auto {
+            let gathered = self.placing.gather(&self.engine, self.workspace.as_ref(), &setup, &self.options);
+            self.request.auto = Some(ringmail_actors::block_on(gathered)?);
+        }
+        Ok(Plan(Arc::new(make_plan(&self.engine, self.graph, self.request)?)))
+    }
+
+    pub(super) async fn load(mut self) -> Result<Net> {
+        self.give_ops_hosts()?;
+        self.complete_options()?;
+        let Load { engine, mut graph, mut request, workspace, options, placing, batching, .. } = self;
+        let workspace = workspace.unwrap_or_else(|| engine.new_workspace());
+        if !workspace.inner.belongs_to(&engine.0) {
+            return Err(Error::new(ErrorKind::BadInput, "the workspace belongs to another engine"));
+        }
+        let mut names: HashSet<_> = workspace.inner.names().into_iter().collect();
+        mix_ups::check_not_swapped(&graph, |name| names.contains(name))?;
+        let (setup, is_in_use) = (take_setup(&mut graph), !names.is_empty());
+        names.extend(names_set_by(&setup));
+        mix_ups::check_input_names(&graph.net, &request, |name| names.contains(name))?;
+        let has_init_net = setup.iter().any(|init| !init.net.ops.is_empty());
+        if has_init_net || (is_in_use && names_set_by(&setup).next().is_some()) {
+            // A net that is refused must not first have run a long init net, or replaced the weights of others.
+            let trial = Request { workspace: names, ..request.clone() };
+            let (planner, source, graph) = (engine.clone(), graph.source.clone(), graph.clone());
+            let plan =
+                engine.0.compute(move || make_plan(&planner, graph, trial)).await.map_err(Error::from_failure)??;
+            engine.0.check_gpus(&plan.gpus).await.map_err(in_source(source.as_ref()))?;
+        }
+        for setup in setup {
+            set_up(&workspace, setup, request.mirror_state).await?;
+        }
+        if placing.is_auto {
+            request.auto = Some(placing.gather(&engine, Some(&workspace), &[], &options).await?);
+        }
+        let given_costs = options.costs.clone();
+        let loaded = load_into(&workspace, graph, request, options).await?;
+        let batcher = batching.map(|batching| Batcher::new(engine, loaded.clone(), &batching)).transpose();
+        Ok(Net::new(loaded, workspace, batcher.map_err(Error::from_failure)?, given_costs))
+    }
+}
+
+async fn load_into(
+    workspace: &Workspace,
+    graph: Graph,
+    mut request: Request,
+    options: LoadOptions,
+) -> Result<Arc<LoadedNet>> {
+    request.workspace = workspace.inner.names().into_iter().collect();
+    let (engine, source) = (workspace.engine.clone(), graph.source.clone());
+    let runtime = &workspace.engine.0;
+    let plan = runtime.compute(move || make_plan(&engine, graph, request)).await.map_err(Error::from_failure)??;
+    LoadedNet::new(runtime, plan, workspace.inner.clone(), options).await.map_err(in_source(source.as_ref()))
+}
+
+/// Puts first values in the workspace, or runs an init net over it.
+async fn set_up(workspace: &Workspace, mut setup: Graph, mirror_state: bool) -> Result<()> {
+    if !setup.state.is_empty() {
+        std::mem::take(&mut setup.state)
+            .into_iter()
+            .fold(workspace.swap(), |swap, (name, value)| swap.set(name, value))
+            .await?;
+    }
+    if !setup.net.ops.is_empty() {
+        let source = Some(setup.source.get_or_insert_with(|| "the init net".into()).clone());
+        if let Some(input) = setup.inputs.first() {
+            return Err(Error::new(
+                ErrorKind::BadNet,
+                format!("an init net takes no inputs, but `{input}` is declared as one"),
+            ));
+        }
+        let request = Request { is_init: true, inputs_are_complete: true, mirror_state, ..Request::default() };
+        let options = LoadOptions { max_parallel_ops: setup.net.num_workers, is_init: true, ..LoadOptions::default() };
+        let init = load_into(workspace, setup, request, options).await?;
+        init.run(RunRequest::default()).await.map_err(in_source(source.as_ref()))?;
+    }
+    Ok(())
+}
+
