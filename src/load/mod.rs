@@ -232,7 +232,6 @@ impl Load {
     pub fn wait(self) -> Result<Net> {
         ringmail_actors::block_on(self.load())
     }
-
 }
 
 impl IntoFuture for Load {

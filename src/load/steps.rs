@@ -156,4 +156,3 @@ async fn set_up(workspace: &Workspace, mut setup: Graph, mirror_state: bool) -> 
     }
     Ok(())
 }
-

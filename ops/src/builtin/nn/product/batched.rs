@@ -1,0 +1,122 @@
+//! `BatchMatMul`: products of the matrices in the last two dimensions.
+
+use ringmail_devices::{DType, Shape};
+
+use super::Sizes;
+use super::broadcast::source_position;
+use crate::builtin::general::checks::{bad_shape, product, sized};
+use crate::builtin::nn::{charge_sums, infer_sums, produce};
+use crate::kernels::matmul::{Matrix, multiply_each};
+use crate::kernels::team::Team;
+use crate::{GpuContext, Inputs, Op, OpContext, OpResult, ShapeContext, cuda};
+
+/// As NumPy's `matmul`. Batches of different shapes need `broadcast`, unless one is a single matrix.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(in crate::builtin::nn) struct BatchMatMul {
+    pub transposes: [bool; 2],
+    pub(super) broadcast: bool,
+    /// Whether the product of two vectors has no dimensions. Caffe2 gives it one.
+    pub(super) scalar_dot: bool,
+}
+
+pub(in crate::builtin::nn) struct Batched {
+    pub sizes: Sizes,
+    transposes: [bool; 2],
+    /// The operands' batch dimensions, with ones in front to make them equally many.
+    pub batches: [Shape; 2],
+    pub shape: Shape,
+}
+
+impl Batched {
+    /// The batch dimensions of the result.
+    pub fn whole(&self) -> &[usize] {
+        &self.shape[..self.batches[0].len()]
+    }
+
+    /// Which matrix of each operand goes into this matrix of the result.
+    pub fn sources(&self, number: usize) -> [usize; 2] {
+        self.batches.each_ref().map(|dims| source_position(number, self.whole(), dims))
+    }
+
+    /// The sizes of each product, and how many there are. One tall product packs the right-hand side only once.
+    pub fn stacked(&self) -> (Sizes, usize) {
+        match product(self.whole()) {
+            count if product(&self.batches[1]) != 1 || self.transposes[0] => (self.sizes, count),
+            count => (Sizes { rows: self.sizes.rows * count, ..self.sizes }, 1),
+        }
+    }
+
+    /// The operands of one of the [`stacked`](Self::stacked) products.
+    pub fn pair<'a>(&self, [a, b]: [&'a [f32]; 2], number: usize) -> (Matrix<'a>, Matrix<'a>) {
+        let (sizes, _) = self.stacked();
+        let [in_a, in_b] = self.sources(number).map(|position| position * sizes.depth);
+        sizes.operands(&a[in_a * sizes.rows..], &b[in_b * sizes.columns..], self.transposes)
+    }
+
+    pub fn multiply(&self, team: Team<'_>, operands: [&[f32]; 2], out: &mut [f32]) -> OpResult {
+        multiply_each(team, self.stacked().1, &|number| self.pair(operands, number), out)
+    }
+
+    pub(super) fn multiply_inputs(&self, cx: &OpContext<'_>, team: Team<'_>, out: &mut [f32]) -> OpResult {
+        charge_sums(cx, out.len(), self.sizes.depth);
+        self.multiply(team, [cx.slice(0)?, cx.slice(1)?], out)
+    }
+}
+
+impl BatchMatMul {
+    pub const NUMPY: BatchMatMul = BatchMatMul::numpy([false; 2]);
+
+    pub const fn numpy(transposes: [bool; 2]) -> BatchMatMul {
+        BatchMatMul { transposes, broadcast: true, scalar_dot: true }
+    }
+
+    pub(super) fn plan(&self, inputs: &Inputs<'_>) -> OpResult<Batched> {
+        self.plan_shapes([inputs.input_of(0, DType::F32)?.shape(), inputs.input_of(1, DType::F32)?.shape()], 1)
+    }
+
+    /// The operands are input 0 and input `right`.
+    pub fn plan_shapes(&self, shapes: [&[usize]; 2], right: usize) -> OpResult<Batched> {
+        let split = |index: usize| match *shapes[index] {
+            [] => Err(bad_shape(index * right, &[], "1 dimension or more")),
+            [len] => Ok((&[][..], if index == 0 { [1, len] } else { [len, 1] }, false)),
+            [ref batch @ .., rows, columns] => Ok((batch, [rows, columns], true)),
+        };
+        let ((a_batch, a, a_is_matrix), (b_batch, b, b_is_matrix)) = (split(0)?, split(1)?);
+        let transposes = [self.transposes[0] && a_is_matrix, self.transposes[1] && b_is_matrix];
+        let sizes = Sizes::of((right, shapes[1]), a, b, transposes)?;
+
+        let rank = a_batch.len().max(b_batch.len());
+        let batches = [a_batch, b_batch]
+            .map(|dims| std::iter::repeat_n(1, rank - dims.len()).chain(dims.iter().copied()).collect::<Shape>());
+        let pairs = || batches[0].iter().zip(&batches[1]);
+        let may_differ = self.broadcast || product(a_batch) == 1 || product(b_batch) == 1;
+        if !pairs().all(|(&a, &b)| a == b || may_differ && (a == 1 || b == 1)) {
+            let relation = if may_differ { "that broadcasts with" } else { "of" };
+            return Err(bad_shape(right, shapes[1], format_args!("a batch {relation} {a_batch:?}")));
+        }
+        let mut shape: Shape = pairs().map(|(&a, &b)| if a == 1 { b } else { a }).collect();
+        shape.extend(a_is_matrix.then_some(sizes.rows).into_iter().chain(b_is_matrix.then_some(sizes.columns)));
+        if shape.is_empty() && !self.scalar_dot {
+            shape.push(1);
+        }
+        Ok(Batched { sizes, transposes, batches, shape: sized(shape)? })
+    }
+}
+
+impl Op for BatchMatMul {
+    fn run(&self, cx: &mut OpContext<'_>) -> OpResult {
+        let plan = self.plan(cx)?;
+        produce(cx, 0, &plan.shape, |cx, team, out| plan.multiply_inputs(cx, team, out))
+    }
+
+    fn infer(&self, cx: &mut ShapeContext<'_>) -> OpResult {
+        let plan = self.plan(cx)?;
+        infer_sums(cx, 0, &plan.shape, plan.sizes.depth);
+        Ok(())
+    }
+
+    fn launch(&self, cx: &mut GpuContext<'_>) -> OpResult {
+        let Batched { sizes, transposes, batches, .. } = self.plan(cx)?;
+        cuda::product::multiply_each(cx, sizes.on_gpu(), transposes, &batches)
+    }
+}

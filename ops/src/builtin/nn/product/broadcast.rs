@@ -1,0 +1,41 @@
+//! Reading an input as if it had a larger shape.
+
+use std::borrow::Cow;
+
+use ringmail_devices::Shape;
+
+use crate::builtin::general::checks::{bad_shape, product};
+use crate::builtin::general::kernels::binary::broadcast_shape;
+use crate::{Inputs, OpResult};
+
+/// The position in a batch of shape `dims` that broadcasts to position `number` of one of shape `whole`.
+pub(super) fn source_position(mut number: usize, whole: &[usize], dims: &[usize]) -> usize {
+    let (mut position, mut stride) = (0, 1);
+    for (&whole, &dim) in whole.iter().zip(dims).rev() {
+        position += number % whole % dim * stride;
+        (number, stride) = (number / whole, stride * dim);
+    }
+    position
+}
+
+/// The elements of a float input, broadcast to `shape`.
+pub(in crate::builtin::nn) fn broadcast_to<'a>(
+    inputs: &'a Inputs<'_>,
+    index: usize,
+    shape: &[usize],
+) -> OpResult<Cow<'a, [f32]>> {
+    let (dims, values) = (broadcast_dims(inputs, index, shape)?, inputs.slice::<f32>(index)?);
+    if values.len() == product(shape) {
+        return Ok(values.into());
+    }
+    Ok((0..product(shape)).map(|number| values[source_position(number, shape, &dims)]).collect())
+}
+
+/// The dimensions of an input that must broadcast to `shape`, with ones in front to make them equally many.
+pub(in crate::builtin::nn) fn broadcast_dims(inputs: &Inputs<'_>, index: usize, shape: &[usize]) -> OpResult<Shape> {
+    let own = inputs.input(index)?.shape();
+    if broadcast_shape(own, shape).is_none_or(|both| *both != *shape) {
+        return Err(bad_shape(index, own, format_args!("a shape that broadcasts to {shape:?}")));
+    }
+    Ok(std::iter::repeat_n(1, shape.len() - own.len()).chain(own.iter().copied()).collect())
+}

@@ -1,0 +1,162 @@
+//! `FC`, `FCGradient` and `MatMul`: products of tensors that are flattened to matrices.
+
+use ringmail_devices::{DType, Shape};
+
+use super::Sizes;
+use crate::builtin::general::checks::{product, resolve_axis, sized};
+use crate::builtin::nn::{charge_sums, infer_sums, produce};
+use crate::kernels::gemm::{Finish, Panels};
+use crate::kernels::matmul::{Matrix, multiply};
+use crate::kernels::pointwise::Clamp;
+use crate::{Args, GpuContext, Inputs, Op, OpContext, OpError, OpResult, ShapeContext, cuda};
+
+/// The shape of a float input, cut in front of an axis.
+fn cut<'a>(inputs: &'a Inputs<'_>, index: usize, axis: i64) -> OpResult<(&'a [usize], &'a [usize])> {
+    let shape = inputs.input_of(index, DType::F32)?.shape();
+    let found = resolve_axis(axis, shape.len(), shape);
+    Ok(shape.split_at(found.map_err(|_| OpError::input(index, format!("is {shape:?}, which has no axis {axis}")))?))
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(in crate::builtin::nn) struct FullyConnected {
+    axis: i64,
+    weight_axis: i64,
+}
+
+impl FullyConnected {
+    const TRANSPOSES: [bool; 2] = [false, true];
+
+    pub(super) fn new(args: &Args) -> OpResult<FullyConnected> {
+        Ok(FullyConnected { axis: args.int("axis")?.unwrap_or(1), weight_axis: args.int("axis_w")?.unwrap_or(1) })
+    }
+
+    /// The sizes and the output's shape, from the first two inputs.
+    fn sizes(&self, inputs: &Inputs<'_>) -> OpResult<(Sizes, Shape)> {
+        let ((outer, inner), (outputs, depth)) = (cut(inputs, 0, self.axis)?, cut(inputs, 1, self.weight_axis)?);
+        let right = (1, inputs.input(1)?.shape());
+        let sizes = Sizes::of(right, [outer, inner].map(product), [outputs, depth].map(product), Self::TRANSPOSES)?;
+        Ok((sizes, sized(outer.iter().copied().chain([sizes.columns]).collect())?))
+    }
+
+    fn plan(&self, inputs: &Inputs<'_>) -> OpResult<(Sizes, Shape)> {
+        let (sizes, shape) = self.sizes(inputs)?;
+        inputs.input_sized(2, DType::F32, sizes.columns)?;
+        Ok((sizes, shape))
+    }
+
+    /// The weights at this index, as the right-hand side of the product.
+    pub fn weights<'a>(&self, inputs: &'a Inputs<'_>, index: usize) -> OpResult<Matrix<'a>> {
+        let (outputs, depth) = cut(inputs, index, self.weight_axis)?;
+        Ok(Matrix::new(inputs.slice(index)?, product(outputs), product(depth)).transpose())
+    }
+
+    /// Runs the op, with a clamp after it. `packed` is the index of an input that may hold the weights' panels.
+    pub fn run_with(&self, cx: &mut OpContext<'_>, packed: Option<usize>, clamp: Option<Clamp>) -> OpResult {
+        let (sizes, shape) = self.plan(cx)?;
+        charge_sums(cx, product(&shape), sizes.depth);
+        produce(cx, 0, &shape, |cx, team, out| {
+            let (a, b) = sizes.operands(cx.slice(0)?, cx.slice(1)?, Self::TRANSPOSES);
+            let panels = packed.and_then(|index| cx.value(index).ok()?.get::<Panels>());
+            multiply(team, a, b, panels, Finish { bias: Some(cx.slice(2)?), clamp, ..Finish::default() }, out)
+        })
+    }
+}
+
+impl Op for FullyConnected {
+    fn run(&self, cx: &mut OpContext<'_>) -> OpResult {
+        self.run_with(cx, None, None)
+    }
+
+    fn infer(&self, cx: &mut ShapeContext<'_>) -> OpResult {
+        let (sizes, shape) = self.plan(cx)?;
+        infer_sums(cx, 0, &shape, sizes.depth);
+        Ok(())
+    }
+
+    fn launch(&self, cx: &mut GpuContext<'_>) -> OpResult {
+        cuda::product::fully_connected(cx, self.plan(cx)?.0.on_gpu())
+    }
+}
+
+pub(super) struct FullyConnectedGradient(pub FullyConnected);
+
+impl FullyConnectedGradient {
+    /// The sizes of the forward product, and the shapes of the outputs.
+    fn plan(&self, inputs: &Inputs<'_>) -> OpResult<(Sizes, [Shape; 3])> {
+        let (sizes, shape) = self.0.sizes(inputs)?;
+        inputs.input_sized(2, DType::F32, product(&shape))?;
+        Ok((sizes, [inputs.input(1)?.shape(), &[sizes.columns], inputs.input(0)?.shape()].map(Shape::from_slice)))
+    }
+}
+
+impl Op for FullyConnectedGradient {
+    fn run(&self, cx: &mut OpContext<'_>) -> OpResult {
+        let (Sizes { rows, depth, columns }, shapes) = self.plan(cx)?;
+        for (index, shape) in shapes.iter().enumerate().take(cx.output_count()) {
+            produce(cx, index, shape, |cx, team, out| {
+                let gradient = Matrix::new(cx.slice(2)?, rows, columns);
+                let (a, b) = match index {
+                    0 => (gradient.transpose(), Matrix::new(cx.slice(0)?, rows, depth)),
+                    2 => (gradient, Matrix::new(cx.slice(1)?, columns, depth)),
+                    _ => {
+                        out.fill(0.0);
+                        for row in gradient.data.chunks(columns) {
+                            out.iter_mut().zip(row).for_each(|(sum, value)| *sum += value);
+                        }
+                        return Ok(());
+                    }
+                };
+                charge_sums(cx, out.len(), a.columns);
+                multiply(team, a, b, None, Finish::default(), out)
+            })?;
+        }
+        Ok(())
+    }
+
+    fn infer(&self, cx: &mut ShapeContext<'_>) -> OpResult {
+        let (sizes, shapes) = self.plan(cx)?;
+        for (index, depth) in [sizes.rows, 0, sizes.columns].into_iter().enumerate().take(cx.output_count()) {
+            infer_sums(cx, index, &shapes[index], depth);
+        }
+        Ok(())
+    }
+
+    fn launch(&self, cx: &mut GpuContext<'_>) -> OpResult {
+        cuda::product::fully_connected_gradient(cx, self.plan(cx)?.0.on_gpu())
+    }
+}
+
+pub(super) struct MatMul {
+    pub axes: [i64; 2],
+    pub transposes: [bool; 2],
+}
+
+impl MatMul {
+    fn plan(&self, inputs: &Inputs<'_>) -> OpResult<(Sizes, Shape)> {
+        let flat =
+            |index: usize| cut(inputs, index, self.axes[index]).map(|(outer, inner)| [outer, inner].map(product));
+        let sizes = Sizes::of((1, inputs.input(1)?.shape()), flat(0)?, flat(1)?, self.transposes)?;
+        Ok((sizes, sized(Shape::from_slice(&[sizes.rows, sizes.columns]))?))
+    }
+}
+
+impl Op for MatMul {
+    fn run(&self, cx: &mut OpContext<'_>) -> OpResult {
+        let (sizes, shape) = self.plan(cx)?;
+        charge_sums(cx, product(&shape), sizes.depth);
+        produce(cx, 0, &shape, |cx, team, out| {
+            let (a, b) = sizes.operands(cx.slice(0)?, cx.slice(1)?, self.transposes);
+            multiply(team, a, b, None, Finish::default(), out)
+        })
+    }
+
+    fn infer(&self, cx: &mut ShapeContext<'_>) -> OpResult {
+        let (sizes, shape) = self.plan(cx)?;
+        infer_sums(cx, 0, &shape, sizes.depth);
+        Ok(())
+    }
+
+    fn launch(&self, cx: &mut GpuContext<'_>) -> OpResult {
+        cuda::product::multiply(cx, 0, [0, 1], self.plan(cx)?.0.on_gpu(), self.transposes)
+    }
+}

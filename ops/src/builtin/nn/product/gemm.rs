@@ -1,0 +1,61 @@
+//! `Gemm`: a product, scaled and added to.
+
+use ringmail_devices::DType;
+
+use super::{BatchMatMul, Batched, broadcast_dims, broadcast_to};
+use crate::builtin::general::checks::bad_shape;
+use crate::builtin::nn::{infer_sums, produce};
+use crate::{GpuContext, Inputs, Op, OpContext, OpResult, ShapeContext, cuda};
+
+#[derive(Clone, Copy, Debug)]
+pub(in crate::builtin::nn) struct Gemm {
+    pub product: BatchMatMul,
+    pub alpha: f32,
+    pub beta: f32,
+}
+
+impl Gemm {
+    fn plan(&self, inputs: &Inputs<'_>) -> OpResult<Batched> {
+        let weights = inputs.input(1)?.shape();
+        if weights.len() != 2 {
+            return Err(bad_shape(1, weights, "2 dimensions"));
+        }
+        let plan = self.product.plan(inputs)?;
+        if inputs.has_input(2) {
+            inputs.input_of(2, DType::F32)?;
+            broadcast_dims(inputs, 2, &plan.shape)?;
+        }
+        Ok(plan)
+    }
+}
+
+impl Op for Gemm {
+    fn run(&self, cx: &mut OpContext<'_>) -> OpResult {
+        let plan = self.plan(cx)?;
+        produce(cx, 0, &plan.shape, |cx, team, out| {
+            plan.multiply_inputs(cx, team, out)?;
+            if self.alpha != 1.0 {
+                out.iter_mut().for_each(|value| *value *= self.alpha);
+            }
+            if cx.has_input(2) && self.beta != 0.0 {
+                let tail = &plan.shape[plan.shape.len() - cx.input(2)?.shape().len()..];
+                let addend = broadcast_to(cx, 2, tail)?;
+                for part in out.chunks_mut(addend.len()) {
+                    part.iter_mut().zip(&*addend).for_each(|(value, addend)| *value += self.beta * addend);
+                }
+            }
+            Ok(())
+        })
+    }
+
+    fn infer(&self, cx: &mut ShapeContext<'_>) -> OpResult {
+        let plan = self.plan(cx)?;
+        infer_sums(cx, 0, &plan.shape, plan.sizes.depth);
+        Ok(())
+    }
+
+    fn launch(&self, cx: &mut GpuContext<'_>) -> OpResult {
+        self.product.launch(cx)?;
+        cuda::arithmetic::scale_and_add(cx, self.alpha, self.beta)
+    }
+}
