@@ -5,6 +5,7 @@ mod checkpoints;
 mod limits;
 mod mix_ups;
 mod settings;
+mod versions;
 
 use std::fmt::Debug;
 use std::path::PathBuf;

@@ -240,7 +240,9 @@ pub fn target(_: &[PathBuf]) -> Target {
         if largest > LARGEST_ALLOCATION {
             println!("allocated {largest} bytes");
         }
-        if stage != REFUSED && case.dice.one_in(6) {
+        // A GPU is checked on every half minute, so a `Spin` of centuries takes long even in virtual time.
+        let is_endless = changed.op_type == "Spin" && changed.args.int("ns").is_ok_and(|ns| ns > Some(1 << 40));
+        if stage != REFUSED && !is_endless && case.dice.one_in(6) {
             let (graph, [names, _]) = (changed.graph(&mut case.dice), changed.names());
             let given = names.into_iter().zip(changed.inputs).filter_map(|(name, input)| Some((name, input?)));
             load_and_run(case, &engine, graph, given.collect());

@@ -124,6 +124,8 @@ fn play(graph: &Graph, is_first: bool, tamperer: impl FnMut(&mut [u8], &mut Vec<
     );
     set_tamperer(None);
     HOSTS.into_iter().for_each(|host| Network::of(&engine).kill(host));
+    // The watchdog holds the engine until its run has drained.
+    engine.shutdown();
     outcome
 }
 
