@@ -6,6 +6,7 @@ use std::cell::Cell;
 use std::path::PathBuf;
 use std::pin::pin;
 use std::rc::Rc;
+use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::{Either, select};
@@ -124,7 +125,8 @@ fn play(graph: &Graph, is_first: bool, tamperer: impl FnMut(&mut [u8], &mut Vec<
     );
     set_tamperer(None);
     HOSTS.into_iter().for_each(|host| Network::of(&engine).kill(host));
-    // The watchdog holds the engine until its run has drained.
+    // The watchdog, and a load that was given up, hold the engine until they have ended.
+    engine.block_on(engine.sleep(Duration::from_secs(10)));
     engine.shutdown();
     outcome
 }

@@ -35,7 +35,7 @@ fn parts_and_positions_follow_the_standard() {
     assert_eq!(joined("SequenceInsert s new at -> t", listed(), 2).unwrap(), [1, 2, 3, 4, 5, 0]);
     assert_eq!(joined("SequenceConstruct new new -> t", listed(), 0).unwrap(), [0, 0]);
     assert_fails(joined("SequenceErase s at -> t", listed(), 2), "`at` is 2, expected a position in a sequence of 2");
-    assert_fails(joined("SequenceErase s -> t", Tensor::scalar(0i64), 0), "expected a size above 0");
+    assert_fails(joined("SequenceErase s -> t", Tensor::scalar(0i64), 0), "`sizes` is not above 0");
     assert_fails(joined("SequenceEmpty -> t", pairs(), 0), "`t` is empty");
     assert_fails(joined("SequenceConstruct new at -> t", pairs(), 0), "`t` cannot be joined: its input 1 is []");
 }
