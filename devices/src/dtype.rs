@@ -30,6 +30,7 @@ macro_rules! element_types {
             }
 
             /// The bytes that one element takes in a tensor, not counting a string's text.
+            #[inline]
             pub const fn size(self) -> usize {
                 match self { $(DType::$variant => size_of::<$rust>(),)* }
             }

@@ -128,6 +128,8 @@ fn a_run_ends_near_the_lower_bound_and_as_predicted() {
                 // Only where no schedule comes near the simple bound, as when a tree starts with one op.
                 let ratio = taken / case.tight_bound();
                 assert!(ratio <= 1.1, "{shape} {}: {taken} ms is {ratio} times the tight bound", case.seed);
+                let [taken, best] = [taken, case.tight_bound()].map(|time| time / case.lower_bound());
+                println!("{shape} {}: {taken:.3} times the lower bound, and no schedule is under {best:.3}", case.seed);
                 beyond.push(ratio);
             }
             ratios.push(taken / case.lower_bound());

@@ -32,7 +32,7 @@ const LARGE_TASK: f64 = 20_000.0;
 const COLD_TASK: f64 = 400.0;
 /// A task that blocks takes longer, as its thread must be woken.
 const BRIEF_TASK: f32 = 50_000.0;
-/// A program with a longer task is not tried on one worker, unless it has little to lose.
+/// A program that is mostly longer tasks is not tried on one worker, unless it has little to lose.
 const LONGEST_TRIED: f32 = 200_000.0;
 
 /// What it costs to spread work over workers.
@@ -75,7 +75,7 @@ pub(crate) struct Schedule {
     pub roots: Vec<Item>,
     /// Whether ready items wait in one heap, rather than with the worker that released them.
     pub is_ranked: bool,
-    /// Whether every task has been timed, and none for long enough to be blocking.
+    /// Whether every task has been timed, and hardly any for long enough to be blocking.
     pub is_brief: bool,
     /// The steps of all groups.
     pub walked: Vec<u32>,
@@ -161,7 +161,9 @@ impl<'a> Weighed<'a> {
     /// When in doubt it is one group, as timings on one worker are the least disturbed. Without `may_race` the rival is
     /// not made.
     pub fn best(&self, workers: usize, may_race: bool) -> (Schedule, Option<Schedule>) {
-        let is_brief = self.costs.iter().all(|&cost| cost < BRIEF_TASK);
+        let long_tasks = self.costs.iter().filter(|&&cost| cost >= BRIEF_TASK).count();
+        // The lookout finds workers for the odd one that does block.
+        let is_brief = long_tasks <= self.costs.len() / 256;
         let (best, rival) = self.candidates(workers, may_race);
         (Schedule { is_brief, ..best }, rival.map(|rival| Schedule { is_brief, ..rival }))
     }
@@ -185,7 +187,10 @@ impl<'a> Weighed<'a> {
         if may_be_whole && at_best >= self.total {
             return (self.whole(), None);
         }
-        let has_much_to_lose = at_best < 0.8 * self.total && self.costs.iter().any(|&cost| cost > LONGEST_TRIED);
+        // Among many tasks, a few are always timed long by chance.
+        let in_long_tasks: f64 =
+            self.costs.iter().filter(|&&cost| cost > LONGEST_TRIED).map(|&cost| f64::from(cost)).sum();
+        let has_much_to_lose = at_best < 0.8 * self.total && in_long_tasks > self.total / 2.0;
         let is_open = may_be_whole && !has_much_to_lose && spread(AT_WORST, 2) >= self.total;
         if is_open { (self.whole(), may_race.then(|| self.led_by(&leaders))) } else { (self.led_by(&leaders), None) }
     }

@@ -43,6 +43,11 @@ fn tiny_work_is_one_group_long_work_none_and_doubt_is_settled_by_a_race() {
     assert_eq!(groups(4_000.0, 2), (1000, None));
     assert_eq!(groups(1e6, 2), (1000, None));
     assert_eq!(groups(1e6, 1), (1, None));
+
+    let mut disturbed = [900.0; 1000];
+    disturbed[7] = 300_000.0;
+    let (schedule, rival) = Weighed::new(&fan, &disturbed).best(8, true);
+    assert!(schedule.roots.len() == 1 && schedule.is_brief && rival.is_some());
 }
 
 #[test]

@@ -79,6 +79,7 @@ impl<'a, W: Work> Worker<'a, W> {
         }
         W::run(work, first, self);
         while !is_done() && (lane == Lane::Urgent || !self.has_urgent_work()) {
+            self.beat();
             match self.seat.queue.pop().map(Found::Job).or_else(|| self.search_as_guest(&is_done)) {
                 Some(Found::Job(job)) if job.work == Arc::as_ptr(work) => W::run(work, job.item, self),
                 Some(Found::Pieces(owner)) => self.work_on_pieces(owner),

@@ -267,6 +267,7 @@ impl Plan {
     }
 
     /// Whether runs replace blobs of the workspace.
+    #[inline]
     pub fn writes_state(&self) -> bool {
         !self.state_writes.is_empty()
     }

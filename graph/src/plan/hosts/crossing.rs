@@ -29,6 +29,7 @@ pub enum Crossing {
 
 impl Crossing {
     /// The crossing that a step is, if it is one.
+    #[inline]
     pub fn of(step: &Step) -> Option<&Crossing> {
         let StepAction::Op(op) = &step.action else { return None };
         (&**op as &dyn Any).downcast_ref()
