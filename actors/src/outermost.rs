@@ -119,6 +119,11 @@ impl Outermost {
                 frame.binding.store(0, Ordering::Relaxed);
             }
         }
+        // Small values stay where they are first allocated, and the first run's order is not that of the later ones.
+        if self.number == Some(0) {
+            // SAFETY: as above.
+            return unsafe { frame.clear_all() };
+        }
         net.bindings.keep(frame, &self.binding);
     }
 }
