@@ -42,7 +42,7 @@ struct Overhead {
 }
 
 const AT_BEST: Overhead = Overhead { per_task: 60.0, per_run: 2_000.0 };
-/// When each task moves its inputs between caches, and workers must be woken.
+/// When each task, in a group or not, moves its values between caches, and workers must be woken.
 const AT_WORST: Overhead = Overhead { per_task: 2_000.0, per_run: 50_000.0 };
 
 /// In `Schedule::group_of`.
@@ -180,10 +180,10 @@ impl<'a> Weighed<'a> {
         let leaders = self.gather(TINY_TASK, GRAIN);
         let units = (0..).zip(&leaders).filter(|&(task, &leader)| task == leader).count() as f64;
         let critical_path = f64::from(self.ranks.iter().copied().fold(0.0, f32::max));
-        let spread = |overhead: Overhead, workers: usize| {
+        let spread = |overhead: Overhead, units: f64, workers: usize| {
             critical_path.max((self.total + units * overhead.per_task) / workers as f64) + overhead.per_run
         };
-        let at_best = spread(AT_BEST, workers);
+        let at_best = spread(AT_BEST, units, workers);
         if may_be_whole && at_best >= self.total {
             return (self.whole(), None);
         }
@@ -191,7 +191,7 @@ impl<'a> Weighed<'a> {
         let in_long_tasks: f64 =
             self.costs.iter().filter(|&&cost| cost > LONGEST_TRIED).map(|&cost| f64::from(cost)).sum();
         let has_much_to_lose = at_best < 0.8 * self.total && in_long_tasks > self.total / 2.0;
-        let is_open = may_be_whole && !has_much_to_lose && spread(AT_WORST, 2) >= self.total;
+        let is_open = may_be_whole && !has_much_to_lose && spread(AT_WORST, tasks.len() as f64, 2) >= self.total;
         if is_open { (self.whole(), may_race.then(|| self.led_by(&leaders))) } else { (self.led_by(&leaders), None) }
     }
 

@@ -40,6 +40,7 @@ fn tiny_work_is_one_group_long_work_none_and_doubt_is_settled_by_a_race() {
     };
     assert_eq!(groups(3.0, 2), (1, None));
     assert_eq!(groups(100.0, 2), (1, Some(25)));
+    assert_eq!(groups(400.0, 2), (1, Some(100)));
     assert_eq!(groups(4_000.0, 2), (1000, None));
     assert_eq!(groups(1e6, 2), (1000, None));
     assert_eq!(groups(1e6, 1), (1, None));
