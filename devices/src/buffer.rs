@@ -5,6 +5,8 @@ use std::mem::ManuallyDrop;
 use std::ptr::NonNull;
 use std::sync::OnceLock;
 
+use parking_lot::Mutex;
+
 use crate::memory::Block;
 use crate::{BufferPool, DType, Device, Element, Failure, Tensor, TensorError};
 
@@ -22,10 +24,11 @@ pub type Recipe = Box<dyn Fn(&mut [u8]) + Send + Sync>;
 enum Owner {
     Block(ManuallyDrop<Block>, Option<BufferPool>),
     /// A caller's `Vec`, adopted without a copy.
-    Vec(Box<dyn Any + Send + Sync>),
+    /// If it holds strings, the length of the longest is kept beside it once that is known.
+    Vec(Box<dyn Any + Send + Sync>, OnceLock<usize>),
     Device(Box<dyn DeviceMemory>),
-    /// Host memory that is made when it is first read.
-    Deferred(Box<(Recipe, OnceLock<Block>)>),
+    /// Host memory that is made when it is first read. The recipe is then dropped, with all that it holds.
+    Deferred(Box<(Mutex<Option<Recipe>>, OnceLock<Block>)>),
 }
 
 pub(crate) struct Buffer {
@@ -47,7 +50,7 @@ impl Buffer {
 
     pub(crate) fn from_vec<T: Element>(mut data: Vec<T>) -> Buffer {
         let start = NonNull::new(data.as_mut_ptr()).expect("a Vec's pointer is not null").cast();
-        Buffer { start, capacity: size_of_val(data.as_slice()), owner: Owner::Vec(Box::new(data)) }
+        Buffer { start, capacity: size_of_val(data.as_slice()), owner: Owner::Vec(Box::new(data), OnceLock::new()) }
     }
 
     pub(crate) fn on_device(memory: Box<dyn DeviceMemory>, capacity: usize) -> Buffer {
@@ -55,27 +58,31 @@ impl Buffer {
     }
 
     pub(crate) fn deferred(recipe: Recipe, capacity: usize) -> Buffer {
-        Buffer { start: NonNull::dangling(), capacity, owner: Owner::Deferred(Box::new((recipe, OnceLock::new()))) }
+        let owner = Owner::Deferred(Box::new((Mutex::new(Some(recipe)), OnceLock::new())));
+        Buffer { start: NonNull::dangling(), capacity, owner }
     }
 
     #[inline]
     pub(crate) fn host_start(&self) -> Result<NonNull<u8>, TensorError> {
         match &self.owner {
-            Owner::Block(..) | Owner::Vec(_) => Ok(self.start),
+            Owner::Block(..) | Owner::Vec(..) => Ok(self.start),
             Owner::Device(memory) => Err(TensorError::not_on_host(memory.device())),
             Owner::Deferred(deferred) => self.make(&deferred.0, &deferred.1),
         }
     }
 
     #[cold]
-    fn make(&self, recipe: &Recipe, made: &OnceLock<Block>) -> Result<NonNull<u8>, TensorError> {
+    fn make(&self, recipe: &Mutex<Option<Recipe>>, made: &OnceLock<Block>) -> Result<NonNull<u8>, TensorError> {
         if let Some(block) = made.get() {
             return Ok(block.start());
         }
         let block = Block::zeroed(self.capacity)?;
         let fill = || {
             // SAFETY: the block is initialised, this long, and not yet shared.
-            recipe(unsafe { std::slice::from_raw_parts_mut(block.start().as_ptr(), self.capacity) });
+            let bytes = unsafe { std::slice::from_raw_parts_mut(block.start().as_ptr(), self.capacity) };
+            let mut recipe = recipe.lock();
+            recipe.iter().for_each(|recipe| recipe(bytes));
+            *recipe = None;
             block
         };
         Ok(made.get_or_init(fill).start())
@@ -94,9 +101,23 @@ impl Buffer {
         }
     }
 
+    /// The length of the longest string, or 0 if it holds none.
+    pub(crate) fn longest_string(&self) -> usize {
+        let Owner::Vec(data, longest) = &self.owner else { return 0 };
+        let Some(strings) = data.downcast_ref::<Vec<String>>() else { return 0 };
+        *longest.get_or_init(|| strings.iter().map(String::len).max().unwrap_or(0))
+    }
+
+    /// To be called before strings are written.
+    pub(crate) fn forget_longest_string(&mut self) {
+        if let Owner::Vec(_, longest) = &mut self.owner {
+            longest.take();
+        }
+    }
+
     /// Gives back the `Vec` that this buffer adopted, leaving it empty.
     pub(crate) fn take_vec<T: Element>(&mut self) -> Option<Vec<T>> {
-        let Owner::Vec(data) = &mut self.owner else { return None };
+        let Owner::Vec(data, _) = &mut self.owner else { return None };
         let data = std::mem::take(data.downcast_mut::<Vec<T>>()?);
         self.capacity = 0;
         Some(data)

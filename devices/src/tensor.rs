@@ -194,6 +194,9 @@ impl Tensor {
     #[inline]
     pub fn as_mut_slice<T: Element>(&mut self) -> Result<&mut [T], TensorError> {
         self.unshare()?;
+        if T::DTYPE == DType::String {
+            self.buffer.iter_mut().filter_map(Arc::get_mut).for_each(Buffer::forget_longest_string);
+        }
         // SAFETY: as in `as_slice`, and `unshare` left this tensor the only owner.
         Ok(unsafe { std::slice::from_raw_parts_mut(self.elements::<T>()?.as_ptr(), self.len()) })
     }
@@ -232,6 +235,10 @@ impl Tensor {
     /// [`as_mut_bytes`](Self::as_mut_bytes). The sanity checker finds kernels that break this rule.
     pub fn as_ptr(&self) -> *const u8 {
         self.buffer.as_ref().and_then(|buffer| buffer.host_start().ok()).map_or(std::ptr::null(), |at| at.as_ptr())
+    }
+
+    pub(crate) fn longest_string(&self) -> usize {
+        self.buffer.as_deref().map_or(0, Buffer::longest_string)
     }
 
     #[inline(always)]
@@ -419,6 +426,22 @@ mod tests {
         let address = data.as_ptr();
         let back = Tensor::from(data).into_vec::<f32>().unwrap();
         assert_eq!(back.as_ptr(), address);
+    }
+
+    #[test]
+    fn the_longest_string_follows_writes() {
+        let mut words = Tensor::from(vec!["a".to_string(), "abc".to_string()]);
+        assert_eq!(words.longest_string(), 3);
+        words.as_mut_slice::<String>().unwrap()[0].push_str("bcde");
+        assert_eq!(words.longest_string(), 5);
+    }
+
+    #[test]
+    fn a_deferred_tensor_lets_go_of_its_recipe_once_it_is_made() {
+        let source = Arc::new(7.0);
+        let held = source.clone();
+        let tensor = Tensor::deferred(&[2], move |out| out.fill(*held)).unwrap();
+        assert_eq!((tensor.as_slice::<f32>().unwrap(), Arc::strong_count(&source)), (&[7.0; 2][..], 1));
     }
 
     #[test]

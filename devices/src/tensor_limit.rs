@@ -53,8 +53,7 @@ impl TensorLimit {
 
     /// As [`check_strings`](Self::check_strings), for copies of the strings in `sources`.
     pub fn check_copies<'a>(self, count: usize, sources: impl Iterator<Item = &'a Tensor>) -> Result<(), TensorError> {
-        let strings = sources.filter(|it| it.dtype() == DType::String).flat_map(|it| it.as_slice().unwrap_or(&[]));
-        self.check_strings(count, strings.map(String::len).max().unwrap_or(0)).map(drop)
+        self.check_strings(count, sources.map(Tensor::longest_string).max().unwrap_or(0)).map(drop)
     }
 }
 

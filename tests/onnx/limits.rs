@@ -72,3 +72,13 @@ fn the_deepest_nesting_that_can_be_allowed_runs_on_a_usual_stack() {
         assert_eq!(*outputs.tensor("y").unwrap(), floats(&[1; 64], &[-1.0]));
     }
 }
+
+#[test]
+fn a_tensor_of_strings_is_held_to_the_limit_and_to_its_shape() {
+    const STRING: i64 = 8;
+    let strings = |len, given| model(graph("", [], "w").with(5, tensor("w", STRING, &[len]).all(6, vec![""; given])));
+    let read = |model| Graph::from_bytes_with_limits(model, &Limits::new().tensor_mb(1));
+    read(strings(100, 100)).unwrap();
+    assert_fails(read(strings(100_000, 100_000)), "over the limit of 1 MB (`limits.tensor_mb`)");
+    assert_fails(read(strings(2, 100_000)), "has 100000 strings, expected 2");
+}

@@ -137,11 +137,18 @@ impl Decoder<'_> {
         // Each way checks the size against the file before it allocates.
         let mut tensor;
         if dtype == DType::String {
-            let mut strings = Vec::new();
-            self.each_field(message.clone(), |this, field| match field.number {
-                6 => this.reader.text(&field).map(|text| strings.push(text)),
-                _ => Ok(()),
+            self.limits.tensor().check_strings(count, 0)?;
+            let (mut strings, mut found) = (Vec::new(), 0);
+            self.each_field(message.clone(), |this, field| {
+                found += usize::from(field.number == 6);
+                if field.number == 6 && found <= count {
+                    strings.push(this.reader.text(&field)?);
+                }
+                Ok(())
             })?;
+            if found > count {
+                return Err(unfit(found as u64, count as u64, "strings"));
+            }
             return Ok(Tensor::new(&shape, strings)?);
         } else if header.is_external {
             let mut file = self.folder.open(&header.location, bytes).map_err(Fault)?;
