@@ -1,6 +1,7 @@
 //! How a drained run becomes an answer.
 
 use std::collections::HashSet;
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
@@ -36,6 +37,11 @@ impl Exits {
         outputs.reverse();
         Exits { outputs, to_clear }
     }
+}
+
+/// A user's value may panic as it is dropped. That has been printed, and the run's end must go on.
+fn drop_guarded(value: Value) {
+    let _ = catch_unwind(AssertUnwindSafe(|| drop(value)));
 }
 
 /// What the outermost run of a net has, and its branches do not.
@@ -92,6 +98,7 @@ impl Outermost {
         } else {
             // SAFETY: as above.
             unsafe { frame.clear_all() };
+            outputs.into_iter().for_each(drop_guarded);
         }
         run.watch.iter().for_each(|watch| watch.finish(run));
         let ticket = admitted.map(|admitted| admitted.ticket);

@@ -200,3 +200,19 @@ fn an_op_may_drop_the_last_handle_to_its_engine() {
     go.arrive();
     dropped.wait_for(1);
 }
+
+#[test]
+fn an_output_that_panics_as_a_failed_run_drops_it_harms_nothing() {
+    struct Bomb;
+    impl Drop for Bomb {
+        fn drop(&mut self) {
+            panic!("in a drop");
+        }
+    }
+    let (engine, mut g) = (threads(1), Graph::new());
+    let bomb = g.map("bomb", (), |()| Bomb);
+    g.op("Spin").arg("fail", 1).after(bomb).output("later");
+    let net = engine.load(g).outputs(["bomb", "later"]).wait().unwrap();
+    (0..3).for_each(|_| assert_eq!(net.run().wait().unwrap_err().kind(), ErrorKind::Op));
+    assert_eq!(engine.runs_in_flight(), 0);
+}

@@ -78,6 +78,13 @@ impl Race {
         })
     }
 
+    /// A heat's run was stopped, so its time says nothing. The race is held anew, soon.
+    pub fn void_heat(&mut self, heat: Heat, runs: u64) {
+        if heat.race == self.start && !heat.is_spot_check {
+            (self.start, self.begun, self.times) = (runs + REST.0 / 2, 0, Default::default());
+        }
+    }
+
     /// Notes a heat's time. If that decides the race, the winner goes in `current`. `runs` have begun so far.
     pub fn end_heat(&mut self, heat: Heat, time: Duration, current: &mut Arc<Schedule>, runs: u64) {
         if heat.race != self.start {
@@ -135,6 +142,22 @@ mod tests {
         assert_eq!(outcome([100; 5], [99; 5]), (false, 5));
         assert_eq!(outcome([100; 5], [150; 5]), (false, 2));
         assert_eq!(outcome([900, 100, 100, 100, 900], [400; 5]), (false, 1));
+    }
+
+    #[test]
+    fn a_stopped_run_decides_nothing() {
+        let (mut current, mut race) = (Arc::default(), Race::new(Arc::default(), false, 0));
+        for run in 0..REST.0 {
+            match race.begin_heat(run) {
+                Some(heat) if run == HEATS as u64 => race.void_heat(heat, run + 1),
+                Some(heat) => {
+                    let time = Duration::from_micros(if heat.is_rival || heat.is_spot_check { 60 } else { 100 });
+                    race.end_heat(heat, time, &mut current, run + 1);
+                }
+                None => {}
+            }
+        }
+        assert!(race.is_upset);
     }
 
     #[test]

@@ -207,9 +207,13 @@ impl Tuner {
         state.next_timed = Some(state.runs + rest);
     }
 
-    fn end_heat(&self, heat: Heat, time: Duration) {
+    /// `time` is `None` for a run that was stopped.
+    fn end_heat(&self, heat: Heat, time: Option<Duration>) {
         let State { runs, current, race, .. } = &mut *self.state.lock();
-        race.iter_mut().for_each(|race| race.end_heat(heat, time, current, *runs));
+        race.iter_mut().for_each(|race| match time {
+            Some(time) => race.end_heat(heat, time, current, *runs),
+            None => race.void_heat(heat, *runs),
+        });
     }
 }
 
@@ -232,7 +236,7 @@ impl Pace {
         match (&self.duty, &run.shared.workers) {
             (Duty::None, _) => {}
             (&Duty::Race(heat, began), _) => {
-                self.tuner.end_heat(heat, if run.control.is_stopped() { Duration::MAX } else { began.elapsed() });
+                self.tuner.end_heat(heat, (!run.control.is_stopped()).then(|| began.elapsed()));
             }
             // This may be an actor's thread, which must not compute.
             (Duty::Time, Workers::Threads(pool)) if !run.program.cpu_only => {

@@ -8,8 +8,8 @@
 //! | `client` | A split net's parts, weights and runs on its workers |
 //! | `worker` | Parts, weights, state and runs on behalf of clients |
 //!
-//! The handlers here run on whichever thread brings them a frame, so that a hop wakes at most one pool
-//! worker. Like an actor's, they neither block nor compute.
+//! The handlers here run on whichever thread brings them a frame, so that a hop wakes at most one pool worker. They never
+//! block, and compute only the few tiny ops that `cpu::in_passing` allows.
 
 mod arrivals;
 mod client;
