@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::io;
 use std::path::Path;
 
+use ringmail_actors::{Change, Rule, block_on};
 use ringmail_devices::TensorLimit;
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
@@ -70,13 +71,23 @@ impl Workspace {
 
     /// Sets the blobs that a safetensors file holds, as one [`Swap`](crate::Swap). Other blobs stay as they are.
     ///
-    /// The file may come from [`save`](Self::save) or from any other program.
+    /// The file may come from [`save`](Self::save) or from any other program. Each tensor must fit as for
+    /// [`Swap::set`](crate::Swap::set), or be new to the workspace. If all are new while a loaded net reads the workspace,
+    /// the file is taken to be another net's, and is refused.
     pub fn restore(&self, path: impl AsRef<Path>) -> Pending<()> {
         let (workspace, path) = (self.clone(), path.as_ref().to_owned());
         Pending::new(self.engine.is_virtual(), move || {
             let limits = &workspace.engine.0.config().limits;
             let tensors = file::with_path("read", &path, |path| decode(&file::read(path, limits)?, limits.tensor()))?;
-            tensors.into_iter().fold(workspace.swap(), |swap, (name, tensor)| swap.set(name, tensor)).wait()?;
+            let change = |(name, tensor): (String, Tensor)| Change {
+                name: name.into(),
+                value: tensor.into(),
+                rule: Rule::Restore,
+            };
+            let restored = block_on(workspace.inner.change(tensors.into_iter().map(change).collect()));
+            restored.map_err(|failure| {
+                Error::from_failure(failure.within(format_args!("cannot restore {}", path.display())))
+            })?;
             workspace.inner.note_checkpoint(&path);
             Ok(())
         })

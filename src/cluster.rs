@@ -28,28 +28,26 @@ impl EngineBuilder {
     /// assert_eq!(outputs.tensor("y")?.as_slice::<f32>()?, [0.0, 2.0]);
     /// # Ok::<(), ringmail::Error>(())
     /// ```
-    pub fn host(mut self, name: impl Into<String>, endpoint: impl Into<String>) -> EngineBuilder {
-        self.settings.cluster.hosts.insert(name.into(), endpoint.into());
-        self
+    pub fn host(self, name: impl Into<String>, endpoint: impl Into<String>) -> EngineBuilder {
+        let (name, endpoint) = (name.into(), endpoint.into());
+        self.change(move |settings| settings.cluster.hosts.extend([(name.clone(), endpoint.clone())]))
     }
 
     /// The PEM files for `tls/` endpoints: the authority that signs every host's certificate, and this host's
     /// certificate and key. Both ends of a connection must show one.
     pub fn tls(
-        mut self,
+        self,
         authority: impl Into<PathBuf>,
         certificate: impl Into<PathBuf>,
         key: impl Into<PathBuf>,
     ) -> EngineBuilder {
-        self.settings.cluster.tls =
-            Some(TlsFiles { authority: authority.into(), certificate: certificate.into(), key: key.into() });
-        self
+        let files = TlsFiles { authority: authority.into(), certificate: certificate.into(), key: key.into() };
+        self.change(move |settings| settings.cluster.tls = Some(files.clone()))
     }
 
     /// Allows `tcp/` endpoints beyond loopback. Anyone who can reach such a worker can run nets on it.
-    pub fn insecure(mut self, is_on: bool) -> EngineBuilder {
-        self.settings.cluster.insecure = is_on;
-        self
+    pub fn insecure(self, is_on: bool) -> EngineBuilder {
+        self.change(move |settings| settings.cluster.insecure = is_on)
     }
 
     /// Lets blobs that hold a `T` cross between hosts. Each host must add the type under the same name.

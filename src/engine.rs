@@ -31,11 +31,15 @@ use crate::{
 #[derive(Clone)]
 pub struct Engine(pub(crate) Arc<Runtime>);
 
+type SettingsChange = Arc<dyn Fn(&mut Settings) + Send + Sync>;
+
 /// Sets up an [`Engine`].
 #[derive(Clone)]
 #[must_use]
 pub struct EngineBuilder {
-    pub(crate) settings: Settings,
+    settings: Settings,
+    /// Made to the settings at the end, so that the order of calls does not matter.
+    changes: Vec<SettingsChange>,
     registry: Registry,
     pub(crate) codecs: Codecs,
     faults: Vec<Fault>,
@@ -45,69 +49,65 @@ pub struct EngineBuilder {
 }
 
 impl EngineBuilder {
-    /// Replaces all settings. Call it before the methods that change one.
+    /// The settings to start from. The other methods win over them, whether they are called before or after.
     pub fn settings(self, settings: Settings) -> EngineBuilder {
         EngineBuilder { settings, ..self }
     }
 
-    /// The number of CPU worker threads. By default, the CPUs that this process may use.
-    pub fn workers(mut self, count: usize) -> EngineBuilder {
-        self.settings.workers = Some(count);
+    pub(crate) fn change(mut self, change: impl Fn(&mut Settings) + Send + Sync + 'static) -> EngineBuilder {
+        self.changes.push(Arc::new(change));
         self
+    }
+
+    /// The number of CPU worker threads. By default, the CPUs that this process may use.
+    pub fn workers(self, count: usize) -> EngineBuilder {
+        self.change(move |settings| settings.workers = Some(count))
     }
 
     /// The most runs in flight. Later ones wait their turn.
-    pub fn max_runs(mut self, count: usize) -> EngineBuilder {
-        self.settings.max_runs = count;
-        self
+    pub fn max_runs(self, count: usize) -> EngineBuilder {
+        self.change(move |settings| settings.max_runs = count)
     }
 
     /// The most runs that may wait for their turn. Later ones fail at once as overloaded. By default there is no limit.
-    pub fn max_queued(mut self, count: usize) -> EngineBuilder {
-        self.settings.max_queued = Some(count);
-        self
+    pub fn max_queued(self, count: usize) -> EngineBuilder {
+        self.change(move |settings| settings.max_queued = Some(count))
     }
 
     /// How large nets, tensors, messages and checkpoints may be.
-    pub fn limits(mut self, limits: Limits) -> EngineBuilder {
-        self.settings.limits = limits.0;
-        self
+    pub fn limits(self, limits: Limits) -> EngineBuilder {
+        self.change(move |settings| settings.limits = limits.0)
     }
 
     /// Fixes random ops and the order of simulated events. By default each engine has a new seed.
-    pub fn seed(mut self, seed: u64) -> EngineBuilder {
-        self.settings.seed = Some(seed);
-        self
+    pub fn seed(self, seed: u64) -> EngineBuilder {
+        self.change(move |settings| settings.seed = Some(seed))
     }
 
     /// Which runs the sanity checker watches for blobs that change after they are written.
-    pub fn sanity_check(mut self, runs: SanityCheck) -> EngineBuilder {
-        self.settings.sanity_check = runs;
-        self
+    pub fn sanity_check(self, runs: SanityCheck) -> EngineBuilder {
+        self.change(move |settings| settings.sanity_check = runs)
     }
 
     /// How long work on a GPU may overrun before it fails its run and the GPU is given up.
-    pub fn stall_timeout(mut self, timeout: Duration) -> EngineBuilder {
-        self.settings.stall_timeout_ms = timeout.as_millis().try_into().unwrap_or(u64::MAX);
-        self
+    pub fn stall_timeout(self, timeout: Duration) -> EngineBuilder {
+        self.change(move |settings| settings.stall_timeout_ms = timeout.as_millis().try_into().unwrap_or(u64::MAX))
     }
 
     /// The CUDA card of each GPU, in place of one GPU for each card. `[0, 0]` puts `gpu:0` and `gpu:1` on card 0.
-    pub fn cuda_cards(mut self, cards: impl IntoIterator<Item = u32>) -> EngineBuilder {
-        self.settings.cuda.cards = Some(cards.into_iter().collect());
-        self
+    pub fn cuda_cards(self, cards: impl IntoIterator<Item = u32>) -> EngineBuilder {
+        let cards: Vec<u32> = cards.into_iter().collect();
+        self.change(move |settings| settings.cuda.cards = Some(cards.clone()))
     }
 
     /// Simulates GPUs 0 to `count - 1`, and leaves real ones alone.
-    pub fn simulate_gpus(mut self, count: usize) -> EngineBuilder {
-        self.settings.simulation.gpus = count;
-        self
+    pub fn simulate_gpus(self, count: usize) -> EngineBuilder {
+        self.change(move |settings| settings.simulation.gpus = count)
     }
 
     /// The speeds, links and capacity of each simulated GPU.
-    pub fn gpu_profile(mut self, profile: GpuProfile) -> EngineBuilder {
-        self.settings.simulation.gpu = profile;
-        self
+    pub fn gpu_profile(self, profile: GpuProfile) -> EngineBuilder {
+        self.change(move |settings| settings.simulation.gpu = profile.clone())
     }
 
     /// Makes something go wrong on a simulated GPU. Where several faults match, the first strikes.
@@ -117,9 +117,8 @@ impl EngineBuilder {
     }
 
     /// Runs every device on a virtual clock, on the thread of whoever waits. Time passes only while someone does.
-    pub fn virtual_time(mut self, is_on: bool) -> EngineBuilder {
-        self.settings.simulation.virtual_time = is_on;
-        self
+    pub fn virtual_time(self, is_on: bool) -> EngineBuilder {
+        self.change(move |settings| settings.simulation.virtual_time = is_on)
     }
 
     /// What ops of this name, or else of this type, cost under virtual time and on simulated GPUs.
@@ -161,7 +160,8 @@ impl EngineBuilder {
     }
 
     /// Starts the engine.
-    pub fn build(self) -> Result<Engine> {
+    pub fn build(mut self) -> Result<Engine> {
+        self.changes.iter().for_each(|change| change(&mut self.settings));
         let (settings, simulation) = (&self.settings, &self.settings.simulation);
         settings.check()?;
         let is_simulated = |device: Device| {
@@ -207,6 +207,7 @@ impl Engine {
     pub fn builder() -> EngineBuilder {
         EngineBuilder {
             settings: Settings::default(),
+            changes: Vec::new(),
             registry: Registry::builtin(),
             codecs: Codecs::default(),
             faults: Vec::new(),

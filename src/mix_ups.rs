@@ -20,7 +20,7 @@ fn outside_reads(net: &Net) -> impl Iterator<Item = &str> {
 /// Refuses an init net that needs what the net writes, if the net itself needs nothing.
 pub(crate) fn check_not_swapped(graph: &Graph, is_in_workspace: impl Fn(&str) -> bool) -> Result<()> {
     let ([init], []) = (&graph.inits[..], &graph.state[..]) else { return Ok(()) };
-    let own: HashSet<&str> = init.state.iter().map(|(name, _)| name.as_str()).collect();
+    let own: HashSet<&str> = init.state.iter().map(|first| first.name.as_str()).collect();
     let needed: HashSet<_> = outside_reads(&init.net).filter(|it| !own.contains(it) && !is_in_workspace(it)).collect();
     if needed.is_empty() || !init.inits.is_empty() || outside_reads(&graph.net).next().is_some() {
         return Ok(());

@@ -11,6 +11,7 @@ use ringmail_devices::{Failure, ValueInternals};
 use ringmail_graph::TensorType;
 
 use crate::batch::Batcher;
+use crate::graph::Declared;
 use crate::{
     BoxFuture, CancelToken, CostProfile, Error, ErrorKind, Outputs, Plan, Priority, Result, Stats, Value, Workspace,
     nearest_hint,
@@ -23,7 +24,7 @@ struct Inner {
     /// The position of each input, or `None` for one that is accepted but not used.
     inputs: HashMap<Arc<str>, Option<usize>>,
     /// What the net declares of each input, by position.
-    input_types: Vec<Option<TensorType>>,
+    input_types: Vec<(Option<Declared>, Option<TensorType>)>,
     output_names: Arc<[Arc<str>]>,
     /// From the cost profile that it was loaded with.
     given_costs: Vec<OpCost>,
@@ -55,6 +56,7 @@ impl Net {
         loaded: Arc<LoadedNet>,
         workspace: Workspace,
         batcher: Option<Arc<Batcher>>,
+        declared: Vec<Declared>,
         given_costs: Vec<OpCost>,
     ) -> Net {
         let plan = loaded.plan();
@@ -63,8 +65,9 @@ impl Net {
             .chain(plan.inputs.iter().enumerate().map(|(position, port)| (port.name.clone(), Some(position))))
             .collect();
         let output_names = plan.outputs.iter().map(|port| port.name.clone()).collect();
-        let input_types =
-            plan.inputs.iter().map(|port| plan.program.net.input_types.get(&*port.name).cloned()).collect();
+        let mut declared: HashMap<_, _> = declared.into_iter().map(|input| (input.name.clone(), input)).collect();
+        let types_of = |name: &str| (declared.remove(name), plan.program.net.input_types.get(name).cloned());
+        let input_types = plan.inputs.iter().map(|port| &*port.name).map(types_of).collect();
         Net(Arc::new(Inner { loaded, batcher, workspace, inputs, input_types, output_names, given_costs }))
     }
 
@@ -174,12 +177,15 @@ pub struct Run<'a> {
 
 impl Run<'_> {
     /// Gives an input: a [`Tensor`](crate::Tensor), a [`Value`] or any other Rust value. It is moved, not copied.
+    /// If a name is given twice, the later value counts.
     pub fn input(mut self, name: &str, value: impl Any + Send + Sync) -> Self {
         match self.net.0.inputs.get(name) {
             Some(Some(position)) => {
                 self.request.inputs[*position] = Value::new(value);
-                let declared = self.net.0.input_types[*position].as_ref();
-                if let Some(Err(why)) = declared.map(|declared| declared.check(&self.request.inputs[*position])) {
+                let (value, (declared, tensor_type)) =
+                    (&self.request.inputs[*position], &self.net.0.input_types[*position]);
+                let checked = declared.as_ref().map_or(Ok(()), |declared| declared.check(value));
+                if let Err(why) = checked.and_then(|()| tensor_type.as_ref().map_or(Ok(()), |it| it.check(value))) {
                     self.mistake.get_or_insert(Error::new(ErrorKind::BadInput, format!("the input `{name}` {why}")));
                 }
             }

@@ -129,7 +129,11 @@ fn explain(error: &toml::de::Error, text: &str) -> String {
             _ => message.into(),
         },
     };
-    line.map(|line| format!("line {line}: {cause}")).unwrap_or(cause)
+    let key = content.split_once('=').filter(|(_, value)| {
+        (message.starts_with("invalid type") || message.starts_with("invalid value")) && !value.contains(['=', '\\'])
+    });
+    let key = key.map(|(key, _)| format!("`{}`: ", key.trim())).unwrap_or_default();
+    line.map(|line| format!("line {line}: {key}{cause}")).unwrap_or(cause)
 }
 
 impl Settings {

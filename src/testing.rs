@@ -129,8 +129,8 @@ impl Sim {
     ) -> Result<String, SimError> {
         let fail =
             |why: &dyn fmt::Display| SimError { seed, message: format!("{why}\nreplay with {SEED_VARIABLE}={seed}") };
-        let mut builder = self.builder.clone().virtual_time(true).seed(seed);
-        builder.settings.workers.get_or_insert(DEFAULT_WORKERS);
+        let builder = self.builder.clone().virtual_time(true).seed(seed);
+        let mut builder = builder.change(|settings| _ = settings.workers.get_or_insert(DEFAULT_WORKERS));
         builder.history = history;
         let engine = builder.build().map_err(|error| fail(&error))?;
 

@@ -4,6 +4,8 @@ use std::any::Any;
 use std::fmt;
 use std::sync::Arc;
 
+use ringmail_actors::{Change, Rule};
+
 use crate::{BoxFuture, Engine, Error, ErrorKind, Result, Tensor, Value, nearest_hint};
 
 /// The blobs that last from run to run: weights and state. Clones share it.
@@ -60,7 +62,7 @@ impl Workspace {
 
     /// Begins a change to any number of blobs.
     pub fn swap(&self) -> Swap {
-        Swap { workspace: self.clone(), blobs: Vec::new() }
+        Swap { workspace: self.clone(), changes: Vec::new() }
     }
 }
 
@@ -77,13 +79,24 @@ impl fmt::Debug for Workspace {
 #[must_use = "nothing changes until this is awaited or waited for"]
 pub struct Swap {
     workspace: Workspace,
-    blobs: Vec<(Arc<str>, Value)>,
+    changes: Vec<Change>,
 }
 
 impl Swap {
-    /// Replaces or adds a blob.
-    pub fn set(mut self, name: impl AsRef<str>, value: impl Any + Send + Sync) -> Swap {
-        self.blobs.push((name.as_ref().into(), Value::new(value)));
+    /// Replaces a blob. The whole swap fails unless the workspace has one of this name and type.
+    ///
+    /// A tensor must keep its element type. A weight, which loaded nets read and none writes, must keep its shape too.
+    pub fn set(self, name: impl AsRef<str>, value: impl Any + Send + Sync) -> Swap {
+        self.with(name.as_ref(), Value::new(value), Rule::Replace)
+    }
+
+    /// Adds a blob, or replaces one with a value of any type and shape.
+    pub fn insert(self, name: impl AsRef<str>, value: impl Any + Send + Sync) -> Swap {
+        self.with(name.as_ref(), Value::new(value), Rule::Overwrite)
+    }
+
+    pub(crate) fn with(mut self, name: &str, value: Value, rule: Rule) -> Swap {
+        self.changes.push(Change { name: name.into(), value, rule });
         self
     }
 
@@ -98,10 +111,10 @@ impl IntoFuture for Swap {
     type IntoFuture = BoxFuture<()>;
 
     fn into_future(self) -> BoxFuture<()> {
-        let Swap { workspace, blobs } = self;
+        let Swap { workspace, changes } = self;
         Box::pin(async move {
             let Workspace { inner, engine: _keeps_running } = workspace;
-            inner.set(blobs).await.map_err(Error::from_failure)
+            inner.change(changes).await.map_err(Error::from_failure)
         })
     }
 }

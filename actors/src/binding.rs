@@ -197,7 +197,7 @@ struct Cache {
 /// One net's current binding, and the idle frames that hold it.
 pub(crate) struct Bindings {
     shared: Arc<Shared>,
-    plan: Arc<Plan>,
+    pub plan: Arc<Plan>,
     workspace: Arc<Workspace>,
     cache: Mutex<Cache>,
 }

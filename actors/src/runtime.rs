@@ -285,6 +285,11 @@ impl Runtime {
         Waiting::new(self.shared(), self.is_in_op(), None)
     }
 
+    /// Waits until the engine refuses new requests.
+    pub async fn closing(&self) {
+        self.shared().traffic.closing().await;
+    }
+
     /// Whether this thread is inside one of the engine's ops.
     pub fn is_in_op(&self) -> bool {
         is_in_op_of(self.shared())

@@ -1,5 +1,6 @@
 //! Counts of how runs ended and how long they took.
 
+use std::fmt;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
@@ -60,11 +61,24 @@ impl Counters {
 }
 
 /// How a net's runs have ended so far. Each run that was started counts once.
-#[derive(Clone, Debug)]
+#[derive(Clone)]
 pub struct Stats {
     others: [u64; 4],
     latencies: [u64; BUCKETS + 1],
     total: Duration,
+}
+
+impl fmt::Debug for Stats {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Stats")
+            .field("succeeded", &self.succeeded())
+            .field("failed", &self.failed())
+            .field("cancelled", &self.cancelled())
+            .field("timed_out", &self.timed_out())
+            .field("rejected", &self.rejected())
+            .field("latency_sum", &self.total)
+            .finish_non_exhaustive()
+    }
 }
 
 impl Stats {

@@ -5,6 +5,7 @@ use std::task::{Context, Poll, Waker};
 
 use parking_lot::{Mutex, MutexGuard};
 use ringmail_devices::{ErrorKind, Failure};
+use tokio::sync::Notify;
 
 use crate::control::Control;
 use crate::runtime::{Shared, shut_down};
@@ -24,6 +25,8 @@ struct State {
     /// The runs in flight, by ticket.
     controls: Vec<Option<Arc<Control>>>,
     vacant: Vec<usize>,
+    /// How many of them are the engine's own chores, which are no runs to a user.
+    chores: usize,
     /// Accepted requests that are not in flight.
     waiting: usize,
     /// Those of them that wait for admission.
@@ -41,6 +44,21 @@ impl State {
         self.in_flight() == 0 && (self.waiting == 0 || self.phase == Phase::Closed)
     }
 
+    fn runs(&self) -> usize {
+        self.in_flight() - self.chores
+    }
+
+    #[inline]
+    fn start(&mut self, control: &Arc<Control>, was_accepted: bool) -> Result<usize, Failure> {
+        self.check_open(was_accepted)?;
+        let ticket = self.vacant.pop().unwrap_or(self.controls.len());
+        if ticket == self.controls.len() {
+            self.controls.push(None);
+        }
+        self.controls[ticket] = Some(control.clone());
+        Ok(ticket)
+    }
+
     fn check_open(&self, was_accepted: bool) -> Result<(), Failure> {
         if self.phase == Phase::Open || (self.phase == Phase::Draining && was_accepted) {
             Ok(())
@@ -51,7 +69,10 @@ impl State {
 }
 
 #[derive(Default)]
-pub(crate) struct Traffic(Mutex<State>);
+pub(crate) struct Traffic {
+    state: Mutex<State>,
+    closing: Notify,
+}
 
 /// A request that is accepted and not yet in flight. A graceful shutdown waits until it is dropped.
 pub struct Waiting {
@@ -67,6 +88,14 @@ fn wake_if_idle(mut state: MutexGuard<'_, State>) {
     }
 }
 
+#[inline]
+fn end(mut state: MutexGuard<'_, State>, ticket: usize) {
+    // It may hold users' values, so it is dropped outside the lock.
+    let _control = state.controls[ticket].take();
+    state.vacant.push(ticket);
+    wake_if_idle(state);
+}
+
 impl Waiting {
     /// With `queue_limit`, the request is to wait for admission, and is refused if that many already do.
     pub(crate) fn new(
@@ -74,10 +103,10 @@ impl Waiting {
         was_accepted: bool,
         queue_limit: Option<usize>,
     ) -> Result<Waiting, Failure> {
-        let mut state = shared.traffic.0.lock();
+        let mut state = shared.traffic.state.lock();
         state.check_open(was_accepted)?;
         if queue_limit.is_some_and(|limit| state.queued >= limit) {
-            let message = format!("overloaded, with {} runs in flight and {} queued", state.in_flight(), state.queued);
+            let message = format!("overloaded, with {} runs in flight and {} queued", state.runs(), state.queued);
             return Err(Failure::new(ErrorKind::Overloaded, message));
         }
         state.waiting += 1;
@@ -88,7 +117,7 @@ impl Waiting {
 
 impl Drop for Waiting {
     fn drop(&mut self) {
-        let mut state = self.shared.traffic.0.lock();
+        let mut state = self.shared.traffic.state.lock();
         state.waiting -= 1;
         state.queued -= usize::from(self.is_queued);
         wake_if_idle(state);
@@ -98,32 +127,33 @@ impl Drop for Waiting {
 impl Traffic {
     /// Counts a run as in flight until `note_drained` gets the returned ticket.
     pub fn note_started(&self, control: &Arc<Control>, was_accepted: bool) -> Result<usize, Failure> {
-        let mut state = self.0.lock();
-        state.check_open(was_accepted)?;
-        let ticket = state.vacant.pop().unwrap_or(state.controls.len());
-        if ticket == state.controls.len() {
-            state.controls.push(None);
-        }
-        state.controls[ticket] = Some(control.clone());
-        Ok(ticket)
+        self.state.lock().start(control, was_accepted)
     }
 
     pub fn note_drained(&self, ticket: usize) {
-        let mut state = self.0.lock();
-        // It may hold users' values, so it is dropped outside the lock.
-        let _control = state.controls[ticket].take();
-        state.vacant.push(ticket);
-        wake_if_idle(state);
+        end(self.state.lock(), ticket);
+    }
+
+    /// Makes shutdown wait for work that is no run, until `note_chore_done` gets the returned ticket.
+    pub fn note_chore(&self, control: &Arc<Control>) -> Result<usize, Failure> {
+        let mut state = self.state.lock();
+        state.start(control, true).inspect(|_| state.chores += 1)
+    }
+
+    pub fn note_chore_done(&self, ticket: usize) {
+        let mut state = self.state.lock();
+        state.chores -= 1;
+        end(state, ticket);
     }
 
     /// The numbers of runs in flight and queued.
     pub fn counts(&self) -> (usize, usize) {
-        let state = self.0.lock();
-        (state.in_flight(), state.queued)
+        let state = self.state.lock();
+        (state.runs(), state.queued)
     }
 
     pub fn poll_idle(&self, cx: &mut Context<'_>) -> Poll<()> {
-        let mut state = self.0.lock();
+        let mut state = self.state.lock();
         if state.is_idle() {
             return Poll::Ready(());
         }
@@ -134,18 +164,29 @@ impl Traffic {
     }
 
     pub fn stop_accepting(&self) {
-        let mut state = self.0.lock();
+        let mut state = self.state.lock();
         if state.phase == Phase::Open {
             state.phase = Phase::Draining;
+        }
+        drop(state);
+        self.closing.notify_waiters();
+    }
+
+    /// Waits until new requests are refused.
+    pub async fn closing(&self) {
+        let closing = self.closing.notified();
+        if self.state.lock().phase == Phase::Open {
+            closing.await;
         }
     }
 
     /// Refuses all further runs, and returns those in flight.
     pub fn close(&self) -> Vec<Arc<Control>> {
-        let mut state = self.0.lock();
+        let mut state = self.state.lock();
         state.phase = Phase::Closed;
         let controls = state.controls.iter().flatten().cloned().collect();
         wake_if_idle(state);
+        self.closing.notify_waiters();
         controls
     }
 }

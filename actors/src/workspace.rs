@@ -10,6 +10,7 @@ use ringmail_devices::{Device, ErrorKind, Failure, TensorInternals, Value};
 
 use crate::admission::{Admission, Priority};
 use crate::binding::Bindings;
+use crate::change::{Change, settle};
 use crate::runtime::{Runtime, Shared};
 
 /// One version of a workspace blob, with its copies on other devices.
@@ -181,11 +182,15 @@ impl Workspace {
     }
 
     /// Replaces or adds blobs, all at once, after the writing runs that came earlier.
-    pub async fn set(&self, blobs: Vec<(Arc<str>, Value)>) -> Result<(), Failure> {
+    pub async fn change(&self, changes: Vec<Change>) -> Result<(), Failure> {
         let swap = async {
             let _turn = self.turn.enter(Priority::Normal, None).await?;
-            let changes: Table = blobs.into_iter().map(|(name, value)| (name, Entry::new(value, None))).collect();
             let readers: Vec<_> = self.readers.lock().iter().filter_map(Weak::upgrade).collect();
+            let plans: Vec<_> = readers.iter().map(|net| &*net.plan).collect();
+            // A copy, as users' values are dropped in settling and must not find the table locked.
+            let table = self.table.lock().clone();
+            let changes = settle(changes, &table, &plans)?;
+            drop(table);
             for net in readers {
                 net.prepare_for(&changes).await?;
             }

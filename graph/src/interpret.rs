@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use ringmail_devices::{DType, ErrorKind, Failure, TensorLimit, Value, ValueInternals};
+use ringmail_devices::{DType, Failure, TensorLimit, Value, ValueInternals};
 use ringmail_ops::exec::{self, Later, Started};
 use ringmail_ops::{OpError, OpErrorInternals, OpResult, Registry, SerialHost, mix_seed};
 
@@ -54,7 +54,7 @@ impl Interpreter<'_> {
         for (index, def) in net.ops.iter().enumerate() {
             let locate = |failure: Failure| failure.within(def.label(index)).at_op(index);
             let taken = exec::contain_panic(|| self.run_op(def, index as u32, blobs, &host))
-                .map_err(|error| locate(Failure::new(ErrorKind::Op, error.describe(&def.inputs))))?;
+                .map_err(|error| locate(Failure::new(error.kind(), error.describe(&def.inputs))))?;
             if let Some(branch) = taken {
                 self.run(branch, blobs, branch_seed(run_seed, index as u32)).map_err(locate)?;
             } else if let OpKind::Loop(of) = &def.kind {
@@ -65,7 +65,7 @@ impl Interpreter<'_> {
     }
 
     fn run_loop(&self, def: &OpDef, of: &Loop, blobs: &mut Blobs, seed: impl Fn(u64) -> u64) -> Result<(), Failure> {
-        let failed = |error: OpError| Failure::new(ErrorKind::Op, error.describe(&def.inputs));
+        let failed = |error: OpError| Failure::new(error.kind(), error.describe(&def.inputs));
         let mut turns =
             read_all(def, blobs).and_then(|inputs| Turns::new(of, &inputs, TensorLimit::NONE)).map_err(failed)?;
         let mut inner = blobs.clone();

@@ -242,7 +242,7 @@ impl Program {
         let def = &self.net.ops[index];
         let message = format!("{} on {device}: {}", self.op_label(index), error.describe(&def.inputs));
         let outer = self.within.as_ref().map_or(index, |(outer, _)| *outer);
-        let failure = Failure::new(ErrorKind::Op, message).on(device).at_op(outer);
+        let failure = Failure::new(error.kind(), message).on(device).at_op(outer);
         Failure { source: error.into_source().map(Arc::from), definition: Some(def.to_string().into()), ..failure }
     }
 }

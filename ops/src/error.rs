@@ -3,6 +3,8 @@
 use std::error::Error;
 use std::fmt;
 
+use ringmail_devices::ErrorKind;
+
 /// The result of making or running an op.
 pub type OpResult<T = ()> = Result<T, OpError>;
 
@@ -14,6 +16,7 @@ pub struct OpError(Box<Details>);
 
 #[derive(Debug)]
 struct Details {
+    kind: ErrorKind,
     message: String,
     input: Option<usize>,
     member: Option<usize>,
@@ -24,7 +27,13 @@ impl OpError {
     /// An error with this message.
     #[cold]
     pub fn new(message: impl fmt::Display) -> OpError {
-        OpError(Box::new(Details { message: message.to_string(), input: None, member: None, source: None }))
+        OpError(Box::new(Details {
+            kind: ErrorKind::Op,
+            message: message.to_string(),
+            input: None,
+            member: None,
+            source: None,
+        }))
     }
 
     /// An error about one input. The blob's name is put in front, so write the rest: "is [2, 3], expected [2, 4]".
@@ -34,6 +43,14 @@ impl OpError {
         error.0.input = Some(index);
         error
     }
+
+    /// Blames the run's inputs: the run fails as [`ErrorKind::BadInput`], which a service can tell from its own faults.
+    #[cold]
+    pub fn bad_input(message: impl fmt::Display) -> OpError {
+        let mut error = OpError::new(message);
+        error.0.kind = ErrorKind::BadInput;
+        error
+    }
 }
 
 /// What the engine's own crates need of an op's error. It is a trait so that it stays out of the public API.
@@ -41,6 +58,8 @@ impl OpError {
 pub trait OpErrorInternals {
     /// Blames the op at this position among those that a fused op stands for. An input index is then that op's.
     fn in_member(self, position: usize) -> Self;
+    /// The kind of the run's error.
+    fn kind(&self) -> ErrorKind;
     /// The position given to [`in_member`](Self::in_member).
     fn member(&self) -> Option<usize>;
     /// The message, with an input called by its name in `inputs`.
@@ -53,6 +72,10 @@ impl OpErrorInternals for OpError {
     fn in_member(mut self, position: usize) -> OpError {
         self.0.member = Some(position);
         self
+    }
+
+    fn kind(&self) -> ErrorKind {
+        self.0.kind
     }
 
     fn member(&self) -> Option<usize> {

@@ -5,15 +5,16 @@ mod rows;
 use std::collections::HashMap;
 use std::future::poll_fn;
 use std::pin::pin;
-use std::sync::Arc;
-use std::task::Poll;
+use std::sync::{Arc, Weak};
+use std::task::{Context, Poll};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use ringmail_actors::{LoadedNet, RunRequest, Waiting};
+use ringmail_actors::{LoadedNet, Reservation, RunRequest, Waiting};
 use ringmail_devices::Failure;
-use rows::{Kind, Layout};
-use tokio::sync::oneshot;
+use rows::Kind;
+pub(crate) use rows::Layout;
+use tokio::sync::{Notify, oneshot};
 
 use crate::{Engine, ErrorKind, Priority, Tensor, Value};
 
@@ -43,7 +44,8 @@ pub struct Batching {
 }
 
 impl Batching {
-    /// A batch goes when it has `max_rows`, or `max_delay` after its first request. A larger request goes alone.
+    /// A batch asks for admission when it has `max_rows`, or `max_delay` after its first request, and goes on filling
+    /// while it is queued. A request with more rows than `max_rows` makes a batch by itself.
     pub fn new(max_rows: usize, max_delay: Duration) -> Batching {
         Batching { max_rows, max_delay, pads: Vec::new(), trims: Vec::new() }
     }
@@ -83,13 +85,17 @@ struct Key {
     no_wait: bool,
 }
 
-struct OpenBatch {
+#[derive(Default)]
+struct Gathered {
     members: Vec<Member>,
     rows: usize,
-    /// Dropping it sends the batch on its way.
-    _close: oneshot::Sender<()>,
-    /// Where the members go when it closes early.
-    closed: Arc<Mutex<Option<Vec<Member>>>>,
+}
+
+/// Its task owns it, so that its members are answered if shutdown drops the task.
+#[derive(Default)]
+struct Batch {
+    gathered: Mutex<Gathered>,
+    is_full: Notify,
 }
 
 pub(crate) struct Batcher {
@@ -98,21 +104,39 @@ pub(crate) struct Batcher {
     layout: Layout,
     max_rows: usize,
     max_delay: Duration,
-    open: Mutex<HashMap<Key, OpenBatch>>,
+    /// The batches that requests may join. Locked before any of them.
+    open: Mutex<HashMap<Key, Weak<Batch>>>,
 }
 
-impl OpenBatch {
-    fn close(self) {
-        *self.closed.lock() = Some(self.members);
+impl Member {
+    fn rows(&self) -> usize {
+        self.inputs[0].shape()[0]
+    }
+}
+
+impl Gathered {
+    /// Whether there is room for more rows, if need be by forgetting requests that have ended.
+    fn make_room(&mut self, rows: usize, max_rows: usize) -> bool {
+        if self.rows.saturating_add(rows) > max_rows {
+            self.members.retain(|member| !member.reply.is_closed());
+            self.rows = self.members.iter().map(Member::rows).sum();
+        }
+        self.rows.saturating_add(rows) <= max_rows
+    }
+}
+
+fn poll_all_gone(members: &mut [Member], cx: &mut Context<'_>) -> Poll<()> {
+    if members.iter_mut().all(|member| member.reply.poll_closed(cx).is_ready()) {
+        Poll::Ready(())
+    } else {
+        Poll::Pending
     }
 }
 
 impl Batcher {
-    pub fn new(engine: Engine, net: Arc<LoadedNet>, batching: &Batching) -> Result<Arc<Batcher>, Failure> {
-        let layout = Layout::new(net.plan(), batching)
-            .map_err(|why| Failure::new(ErrorKind::BadNet, format!("cannot batch: {why}")))?;
+    pub fn new(engine: Engine, net: Arc<LoadedNet>, layout: Layout, batching: &Batching) -> Arc<Batcher> {
         let Batching { max_rows, max_delay, .. } = *batching;
-        Ok(Arc::new(Batcher { engine, net, layout, max_rows, max_delay, open: Mutex::default() }))
+        Arc::new(Batcher { engine, net, layout, max_rows, max_delay, open: Mutex::default() })
     }
 
     /// Puts a request in a batch, and waits for its rows.
@@ -131,56 +155,80 @@ impl Batcher {
     }
 
     fn add(self: &Arc<Self>, key: Key, member: Member) {
-        let rows = member.inputs[0].shape()[0];
         let mut open = self.open.lock();
-        let mut batch = match open.remove(&key) {
-            Some(batch) if batch.rows.saturating_add(rows) <= self.max_rows => batch,
+        let batch = match open.remove(&key).as_ref().and_then(Weak::upgrade) {
+            Some(batch) if batch.gathered.lock().make_room(member.rows(), self.max_rows) => batch,
             too_full => {
-                too_full.into_iter().for_each(OpenBatch::close);
-                self.open_batch(key.clone())
+                too_full.into_iter().for_each(|batch| batch.is_full.notify_one());
+                let batch = Arc::<Batch>::default();
+                self.engine.0.spawn(self.clone().send_off(key.clone(), batch.clone()));
+                batch
             }
         };
-        batch.rows += rows;
-        batch.members.push(member);
+        let mut gathered = batch.gathered.lock();
+        gathered.rows += member.rows();
+        gathered.members.push(member);
         // Requests with no rows must not gather without end either.
-        if batch.rows.max(batch.members.len()) >= self.max_rows { batch.close() } else { drop(open.insert(key, batch)) }
+        if gathered.rows.max(gathered.members.len()) >= self.max_rows {
+            batch.is_full.notify_one();
+        } else {
+            open.insert(key, Arc::downgrade(&batch));
+        }
     }
 
-    /// Starts a batch, and the task that runs it when it is full or its time is up.
-    fn open_batch(self: &Arc<Self>, key: Key) -> OpenBatch {
-        let (close, is_closed) = oneshot::channel::<()>();
-        let (batcher, closed) = (self.clone(), Arc::new(Mutex::new(None)));
-        let batch = OpenBatch { members: Vec::new(), rows: 0, _close: close, closed: closed.clone() };
-        self.engine.0.spawn(async move {
-            first_of(is_closed, batcher.engine.sleep(batcher.max_delay)).await;
-            let members = {
-                let mut open = batcher.open.lock();
-                closed.lock().take().or_else(|| Some(open.remove(&key)?.members))
+    /// Sees a batch through, from its first request to its answers.
+    async fn send_off(self: Arc<Self>, key: Key, batch: Arc<Batch>) {
+        let admitted = async {
+            let time_is_up = first_of(self.engine.sleep(self.max_delay), self.engine.0.closing());
+            first_of(batch.is_full.notified(), time_is_up).await;
+            self.net.reserve(key.priority, key.no_wait).await
+        };
+        let mut admitted = pin!(admitted);
+        let (reservation, members) = poll_fn(|cx| {
+            let reservation = admitted.as_mut().poll(cx);
+            let (mut open, mut gathered) = (self.open.lock(), batch.gathered.lock());
+            let reservation = match reservation {
+                Poll::Ready(reservation) => Some(reservation),
+                Poll::Pending => std::task::ready!(poll_all_gone(&mut gathered.members, cx).map(|()| None)),
             };
-            batcher.answer(&key, members.unwrap_or_default()).await;
-        });
-        batch
+            if open.get(&key).is_some_and(|known| known.as_ptr() == Arc::as_ptr(&batch)) {
+                open.remove(&key);
+            }
+            Poll::Ready((reservation, std::mem::take(&mut gathered.members)))
+        })
+        .await;
+        if reservation.is_some() {
+            self.answer(&key, members, reservation).await;
+        }
     }
 
     /// Runs the members together. If that fails in an op, each half is tried by itself, down to the one at fault.
-    async fn answer(self: &Arc<Self>, key: &Key, members: Vec<Member>) {
+    async fn answer(
+        self: &Arc<Self>,
+        key: &Key,
+        members: Vec<Member>,
+        mut reservation: Option<Result<Box<Reservation>, Failure>>,
+    ) {
         let mut groups = vec![members];
         while let Some(mut members) = groups.pop() {
             members.retain(|member| !member.reply.is_closed());
             let requests: Vec<_> = members.iter().map(|member| member.inputs.clone()).collect();
-            let all_gone =
-                poll_fn(|cx| match members.iter_mut().all(|member| member.reply.poll_closed(cx).is_ready()) {
-                    true => Poll::Ready(()),
-                    false => Poll::Pending,
-                });
-            match first_of(self.run_together(key, requests), all_gone).await {
+            let run = async {
+                let reservation = match reservation.take() {
+                    Some(reservation) => reservation?,
+                    None => self.net.reserve(key.priority, key.no_wait).await?,
+                };
+                self.run_together(key.priority, reservation, requests).await
+            };
+            let may_be_one_member = |failure: &Failure| {
+                matches!(failure.kind, ErrorKind::Op | ErrorKind::BadInput | ErrorKind::OutOfMemory)
+            };
+            match first_of(run, poll_fn(|cx| poll_all_gone(&mut members, cx))).await {
                 None => {}
                 Some(Ok(answers)) => {
                     members.into_iter().zip(answers).for_each(|(member, answer)| drop(member.reply.send(Ok(answer))))
                 }
-                Some(Err(failure))
-                    if members.len() > 1 && matches!(failure.kind, ErrorKind::Op | ErrorKind::OutOfMemory) =>
-                {
+                Some(Err(failure)) if members.len() > 1 && may_be_one_member(&failure) => {
                     let later_half = members.split_off(members.len() / 2);
                     groups.extend([later_half, members]);
                 }
@@ -191,17 +239,16 @@ impl Batcher {
         }
     }
 
-    async fn run_together(self: &Arc<Self>, key: &Key, requests: Vec<Vec<Tensor>>) -> Result<Vec<Vec<Value>>, Failure> {
+    async fn run_together(
+        self: &Arc<Self>,
+        priority: Priority,
+        reservation: Box<Reservation>,
+        requests: Vec<Vec<Tensor>>,
+    ) -> Result<Vec<Vec<Value>>, Failure> {
         let (runtime, requests) = (&self.engine.0, Arc::new(requests));
         let (batcher, parts) = (self.clone(), requests.clone());
         let inputs = runtime.compute(move || batcher.layout.join(&parts)).await??;
-        let request = RunRequest {
-            inputs,
-            priority: key.priority,
-            no_wait: key.no_wait,
-            is_batch: true,
-            ..RunRequest::default()
-        };
+        let request = RunRequest { inputs, priority, reservation: Some(reservation), ..RunRequest::default() };
         let (batcher, outputs) = (self.clone(), self.net.run(request).await?);
         runtime.compute(move || batcher.layout.split(&outputs, &requests)).await?
     }

@@ -7,15 +7,16 @@ use ringmail_graph::Plan;
 use ringmail_graph::plan::Port;
 
 use super::Batching;
+use crate::graph::Declared;
 use crate::{DType, Element, ErrorKind, Tensor, TensorError, Value, nearest_hint};
 
 /// Each input's type and dimensions, with zero for the first and for those that are padded.
-pub(super) type Kind = Vec<(DType, Vec<usize>)>;
+pub(crate) type Kind = Vec<(DType, Vec<usize>)>;
 
 /// A tensor's position among the inputs or outputs, and one of its axes.
 type Axis = (usize, usize);
 
-pub(super) struct Layout {
+pub(crate) struct Layout {
     plan: Arc<Plan>,
     pads: Vec<Axis>,
     /// An output's axis, and the input's axis whose length it is cut to.
@@ -72,7 +73,15 @@ fn no_memory(error: TensorError) -> Failure {
 }
 
 impl Layout {
-    pub fn new(plan: &Arc<Plan>, batching: &Batching) -> Result<Layout, String> {
+    pub fn new(plan: &Arc<Plan>, declared: &[Declared], batching: &Batching) -> Result<Layout, Failure> {
+        let layout = Layout::of(plan, declared, batching);
+        layout.map_err(|why| Failure::new(ErrorKind::BadNet, format!("cannot batch: {why}")))
+    }
+
+    fn of(plan: &Arc<Plan>, declared: &[Declared], batching: &Batching) -> Result<Layout, String> {
+        if let Some(Declared { name, type_name, .. }) = declared.iter().find(|input| !input.may_be_tensor()) {
+            return Err(format!("the input `{name}` is declared as {type_name}, expected a tensor"));
+        }
         if let Some(write) = plan.state_writes.first() {
             return Err(format!(
                 "the net writes `{}`, and one batch would do so once for all its requests",

@@ -40,8 +40,8 @@ fn add_prefix(graph: &mut Graph, prefix: &str) {
     });
     external_inputs
         .iter_mut()
-        .chain(&mut graph.inputs)
-        .chain(graph.state.iter_mut().map(|(name, _)| name))
+        .chain(graph.inputs.iter_mut().map(|input| &mut input.name))
+        .chain(graph.state.iter_mut().map(|first| &mut first.name))
         .for_each(add);
     graph.inits.iter_mut().for_each(|init| add_prefix(init, prefix));
 }
@@ -86,7 +86,7 @@ impl Included<'_> {
             is_read |= def.inputs.iter().any(|name| *name == inner);
             is_written |= def.outputs.iter().any(|name| *name == inner);
         });
-        if !is_read && !net.external_inputs.contains(&inner) && !inputs.contains(&inner) {
+        if !is_read && !net.external_inputs.contains(&inner) && inputs.iter().all(|input| input.name != inner) {
             let read = net.ops[self.first_op..]
                 .iter()
                 .flat_map(|def| &def.inputs)
@@ -96,7 +96,15 @@ impl Included<'_> {
                 crate::nearest_hint(name, read)
             ));
         }
-        inputs.retain(|input| *input != inner);
+        inputs.retain(|input| input.name != inner);
+        // A request that the part would refuse is then refused as it is made, by the name that its caller knows.
+        let is_rewritten = |def: &OpDef| def.outputs.iter().any(|name| *name == outer);
+        if let Some(declared) = net.input_types.get(&inner).cloned()
+            && inputs.iter().any(|input| input.name == outer)
+            && !net.ops[..self.first_op].iter().any(is_rewritten)
+        {
+            net.input_types.entry(outer.clone()).or_insert(declared);
+        }
         net.external_inputs.retain(|input| *input != inner);
         if is_written {
             net.ops.insert(self.first_op, alias(outer, inner));
@@ -117,6 +125,18 @@ impl Included<'_> {
 
     /// A handle for one of the part's tensors. For another type, use [`Graph::blob`] with the prefixed name.
     pub fn output(&mut self, name: &str) -> Blob {
-        self.graph.blob(format!("{}{name}", self.prefix))
+        let (blob, Graph { net, inputs, state, inits, mistake, .. }) =
+            (format!("{}{name}", self.prefix), &mut *self.graph);
+        let mut known: Vec<String> = net.external_inputs.clone();
+        known.extend(inputs.iter().map(|input| input.name.clone()).chain(state.iter().map(|first| first.name.clone())));
+        for_each_op(&mut net.ops[self.first_op..], &mut |def| {
+            known.extend(def.inputs.iter().chain(&def.outputs).map(|name| name.to_string()));
+        });
+        // An init net may write what no op mentions.
+        if !known.contains(&blob) && inits.is_empty() {
+            let hint = crate::nearest_hint(name, known.iter().filter_map(|name| name.strip_prefix(&self.prefix)));
+            mistake.get_or_insert(format!("the included net has no blob `{blob}`{hint}"));
+        }
+        self.graph.blob(blob)
     }
 }

@@ -1,6 +1,7 @@
 //! A net before it is loaded: read from a file, built in code, or both.
 
 mod closures;
+mod declared;
 mod include;
 mod op_builder;
 
@@ -9,12 +10,16 @@ use std::collections::HashSet;
 use std::fmt;
 use std::marker::PhantomData;
 use std::path::Path;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 pub use closures::ClosureInputs;
+pub(crate) use declared::{Declared, FirstValue};
 pub use include::Included;
 pub use op_builder::OpBuilder;
+use ringmail_actors::Rule;
 use ringmail_graph::{Name, Net, OpDef, import};
 
+use self::sealed::Named;
 use crate::{Error, ErrorKind, Limits, Pending, Result, Tensor, Value};
 
 /// A list of ops over named blobs. It means what the ops do when run in order.
@@ -41,12 +46,13 @@ pub struct Graph {
     /// The file it came from, for messages.
     pub(crate) source: Option<String>,
     /// Blobs declared with `input`, which hide workspace blobs.
-    pub(crate) inputs: Vec<String>,
-    pub(crate) state: Vec<(String, Value)>,
+    pub(crate) inputs: Vec<Declared>,
+    pub(crate) state: Vec<FirstValue>,
     pub(crate) inits: Vec<Graph>,
     /// The first misuse of the builder.
     pub(crate) mistake: Option<String>,
-    handles: Vec<String>,
+    /// The stamp and the name of each [`Blob`] given out, in order of stamp.
+    handles: Vec<(u64, String)>,
     /// Every name in `handles` and in the first `ops_named` ops.
     names: HashSet<String>,
     ops_named: usize,
@@ -54,9 +60,12 @@ pub struct Graph {
 
 /// Names a blob of the [`Graph`] that gave it, and the type that the blob holds.
 pub struct Blob<T = Tensor> {
-    handle: usize,
+    /// No other in the process has it, so a graph knows its own blobs, and those of the graph it was cloned from.
+    stamp: u64,
     content: PhantomData<fn() -> T>,
 }
+
+static NEXT_STAMP: AtomicU64 = AtomicU64::new(0);
 
 impl<T> Clone for Blob<T> {
     fn clone(&self) -> Self {
@@ -68,7 +77,7 @@ impl<T> Copy for Blob<T> {}
 
 impl<T> fmt::Debug for Blob<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Blob<{}>({})", std::any::type_name::<T>(), self.handle)
+        write!(f, "Blob<{}>({})", std::any::type_name::<T>(), self.stamp)
     }
 }
 
@@ -85,10 +94,12 @@ impl<N: sealed::Named> BlobName for N {}
 
 impl<T> sealed::Named for Blob<T> {
     fn name_in(&self, graph: &mut Graph) -> String {
-        graph.handles.get(self.handle).cloned().unwrap_or_else(|| {
-            graph.mistake.get_or_insert_with(|| format!("{self:?} belongs to another graph"));
-            String::new()
-        })
+        let Ok(position) = graph.handles.binary_search_by_key(&self.stamp, |(stamp, _)| *stamp) else {
+            let message = || format!("a Blob<{}> belongs to another graph", std::any::type_name::<T>());
+            graph.mistake.get_or_insert_with(message);
+            return String::new();
+        };
+        graph.handles[position].1.clone()
     }
 }
 
@@ -106,8 +117,8 @@ impl Graph {
 
     /// Reads an ONNX model, or a Caffe2 `NetDef` in text or binary. They are told apart by content.
     ///
-    /// A model's initializers become its [`state`](Self::state). One that needs what is not supported is refused, with
-    /// a list of all that is missing.
+    /// A model's initializers go into the workspace at load, in place of any blobs of their names. A model that needs
+    /// what is not supported is refused, with a list of all that is missing.
     pub fn open(path: impl AsRef<Path>) -> Result<Graph> {
         Graph::open_with_limits(path, &Limits::new())
     }
@@ -123,8 +134,13 @@ impl Graph {
 
     /// As [`open`](Self::open), for async code: awaiting it does not block the runtime.
     pub fn open_async(path: impl AsRef<Path>) -> Pending<Graph> {
-        let path = path.as_ref().to_owned();
-        Pending::new(false, move || Graph::open(path))
+        Graph::open_async_with_limits(path, &Limits::new())
+    }
+
+    /// As [`open_async`](Self::open_async), under other limits than the default ones.
+    pub fn open_async_with_limits(path: impl AsRef<Path>, limits: &Limits) -> Pending<Graph> {
+        let (path, limits) = (path.as_ref().to_owned(), limits.clone());
+        Pending::new(false, move || Graph::open_with_limits(path, &limits))
     }
 
     /// Reads the content of a file that [`open`](Self::open) would take. A model with external data needs its file.
@@ -142,8 +158,14 @@ impl Graph {
     fn read(content: &mut dyn import::Source, path: Option<&Path>, limits: &Limits) -> Result<Graph> {
         let import::Imported { net, state } =
             import::read(content, path, &limits.0).map_err(|error| Error::new(ErrorKind::File, error))?;
-        let state: Vec<_> = state.into_iter().map(|(name, tensor)| (name, tensor.into())).collect();
-        Ok(Graph { net, state, ..Graph::default() })
+        let weight = |(name, tensor): (_, Tensor)| FirstValue { name, value: tensor.into(), rule: Rule::Overwrite };
+        Ok(Graph { net, state: state.into_iter().map(weight).collect(), ..Graph::default() })
+    }
+
+    /// Names the net, for traces, their files and the rules that place ops on hosts.
+    pub fn with_name(mut self, name: impl Into<String>) -> Graph {
+        self.net.name = name.into();
+        self
     }
 
     /// Adds a net to run once when this one is loaded. All that it writes goes into the workspace.
@@ -161,22 +183,47 @@ impl Graph {
     pub fn blob<T>(&mut self, name: impl Into<String>) -> Blob<T> {
         let name = name.into();
         self.names.insert(name.clone());
-        self.handles.push(name);
-        Blob { handle: self.handles.len() - 1, content: PhantomData }
+        let stamp = NEXT_STAMP.fetch_add(1, Ordering::Relaxed);
+        self.handles.push((stamp, name));
+        Blob { stamp, content: PhantomData }
     }
 
-    /// Declares a blob that each run is given.
+    /// Declares a blob that each run is given. It must hold a `T`, unless that is [`Value`], which stands for anything.
     pub fn input<T: Any + Send + Sync>(&mut self, name: impl Into<String>) -> Blob<T> {
         let name = name.into();
-        self.inputs.push(name.clone());
+        self.inputs.push(Declared::new::<T>(name.clone()));
         self.blob(name)
     }
 
-    /// Declares a workspace blob, such as a weight, with the value it gets at load. What ops write to it lasts.
+    /// Declares a workspace blob, such as a weight, with its first value. What ops write to it lasts.
+    ///
+    /// A [shared workspace](crate::Load::workspace) that has the blob already keeps its own value.
     pub fn state<T: Any + Send + Sync>(&mut self, name: impl Into<String>, initial: T) -> Blob<T> {
         let name = name.into();
-        self.state.push((name.clone(), Value::new(initial)));
+        self.state.push(FirstValue { name: name.clone(), value: Value::new(initial), rule: Rule::Start });
         self.blob(name)
+    }
+
+    /// Gives `target` the value of `source` from here on. This is how a closure's result becomes the new state.
+    ///
+    /// ```
+    /// use ringmail::{Engine, Graph};
+    ///
+    /// let mut g = Graph::new();
+    /// let count = g.state("count", 0u64);
+    /// let next = g.map("next", count, |count| count + 1);
+    /// g.assign(count, next);
+    ///
+    /// let net = Engine::builder().build()?.load(g).wait()?;
+    /// net.run().wait()?;
+    /// assert_eq!(net.workspace().value("count")?.get(), Some(&1u64));
+    /// # Ok::<(), ringmail::Error>(())
+    /// ```
+    pub fn assign<T>(&mut self, target: Blob<T>, source: Blob<T>) {
+        let (target, source) = (target.name_in(self), source.name_in(self));
+        if target != source {
+            self.net.ops.push(alias(source, target));
+        }
     }
 
     /// Declares that runs return `blob` under `name`. With none declared, they return the blobs that no op reads.

@@ -69,6 +69,8 @@ impl Load {
     }
 
     /// Uses a shared workspace instead of a new one.
+    ///
+    /// A model's initializers and what init nets write replace blobs that it has, so restore a checkpoint afterwards.
     pub fn workspace(self, workspace: &Workspace) -> Load {
         Load { workspace: Some(workspace.clone()), ..self }
     }
@@ -119,6 +121,13 @@ impl Load {
     /// Caps how many of this net's runs are in flight, within the engine's own limit.
     pub fn max_runs(mut self, count: usize) -> Load {
         self.options.max_runs = Some(count);
+        self
+    }
+
+    /// Caps how many of this net's runs may wait for their turn. Later ones fail at once as overloaded, so that a flood
+    /// for one net does not fill the engine's queue.
+    pub fn max_queued(mut self, count: usize) -> Load {
+        self.options.max_queued = Some(count);
         self
     }
 

@@ -71,7 +71,7 @@ impl Placing {
     ) -> Result<Arc<Auto>> {
         let mut values: Values = workspace.iter().flat_map(|workspace| workspace.inner.in_place()).collect();
         for graph in setup {
-            values.extend(graph.state.iter().map(|(name, value)| (name.as_str().into(), value.clone())));
+            values.extend(graph.state.iter().map(|first| (first.name.as_str().into(), first.value.clone())));
             auto::foresee_init(&graph.net, &engine.0.config().registry, &mut values);
         }
         values.extend(self.examples);

@@ -3,12 +3,13 @@
 use std::collections::HashSet;
 use std::sync::Arc;
 
-use ringmail_actors::{LoadOptions, LoadedNet, RunRequest};
+use ringmail_actors::{LoadOptions, LoadedNet, Rule, RunRequest};
 use ringmail_devices::Failure;
 use ringmail_graph::{Name, OpKind, Request};
 
 use super::{Load, host_rules};
-use crate::batch::Batcher;
+use crate::batch::{Batcher, Layout};
+use crate::graph::FirstValue;
 use crate::{Engine, Error, ErrorKind, Graph, Net, Plan, Result, Workspace, mix_ups};
 
 fn in_source(source: Option<&String>) -> impl Fn(Failure) -> Error {
@@ -24,6 +25,9 @@ fn take_setup(graph: &mut Graph) -> Vec<Graph> {
     }
     let mut state = Graph::new();
     state.state = std::mem::take(&mut graph.state);
+    // What this load has itself put in the workspace is not there to be kept.
+    let own: HashSet<_> = names_set_by(&setup).collect();
+    state.state.iter_mut().filter(|first| own.contains(&*first.name)).for_each(|first| first.rule = Rule::Overwrite);
     setup.push(state);
     setup
 }
@@ -39,7 +43,7 @@ fn names_set_by(setup: &[Graph]) -> impl Iterator<Item = Arc<str>> {
         Some(def)
     });
     let written = all.flat_map(|def| &def.outputs).map(Name::as_str);
-    written.chain(setup.iter().flat_map(|graph| &graph.state).map(|(name, _)| name.as_str())).map(Arc::from)
+    written.chain(setup.iter().flat_map(|graph| &graph.state).map(|first| first.name.as_str())).map(Arc::from)
 }
 
 fn make_plan(engine: &Engine, graph: Graph, mut request: Request) -> Result<ringmail_graph::Plan> {
@@ -49,8 +53,8 @@ fn make_plan(engine: &Engine, graph: Graph, mut request: Request) -> Result<ring
     }
     let within_limits = engine.0.config().limits.check_net(&net);
     within_limits.map_err(|why| Failure::new(ErrorKind::BadNet, why)).map_err(in_source(source.as_ref()))?;
-    net.external_inputs.extend(inputs.iter().cloned());
-    request.inputs.extend(inputs);
+    net.external_inputs.extend(inputs.iter().map(|input| input.name.clone()));
+    request.inputs.extend(inputs.into_iter().map(|input| input.name));
     ringmail_graph::Plan::new(Arc::new(net), &engine.0.config().registry, &request).map_err(in_source(source.as_ref()))
 }
 
@@ -98,6 +102,11 @@ impl Load {
         let (setup, is_in_use) = (take_setup(&mut graph), !names.is_empty());
         names.extend(names_set_by(&setup));
         mix_ups::check_input_names(&graph.net, &request, |name| names.contains(name))?;
+        let declared = graph.inputs.clone();
+        let layout_of = |plan: &Arc<ringmail_graph::Plan>| {
+            let layout = batching.as_ref().map(|batching| Layout::new(plan, &declared, batching));
+            layout.transpose().map_err(Error::from_failure)
+        };
         let has_init_net = setup.iter().any(|init| !init.net.ops.is_empty());
         if has_init_net || (is_in_use && names_set_by(&setup).next().is_some()) {
             // A net that is refused must not first have run a long init net, or replaced the weights of others.
@@ -106,6 +115,7 @@ impl Load {
             let plan =
                 engine.0.compute(move || make_plan(&planner, graph, trial)).await.map_err(Error::from_failure)??;
             engine.0.check_gpus(&plan.gpus).await.map_err(in_source(source.as_ref()))?;
+            layout_of(&Arc::new(plan))?;
         }
         for setup in setup {
             set_up(&workspace, setup, request.mirror_state).await?;
@@ -115,8 +125,9 @@ impl Load {
         }
         let given_costs = options.costs.clone();
         let loaded = load_into(&workspace, graph, request, options).await?;
-        let batcher = batching.map(|batching| Batcher::new(engine, loaded.clone(), &batching)).transpose();
-        Ok(Net::new(loaded, workspace, batcher.map_err(Error::from_failure)?, given_costs))
+        let batcher = layout_of(loaded.plan())?.zip(batching.as_ref());
+        let batcher = batcher.map(|(layout, batching)| Batcher::new(engine, loaded.clone(), layout, batching));
+        Ok(Net::new(loaded, workspace, batcher, declared, given_costs))
     }
 }
 
@@ -138,7 +149,7 @@ async fn set_up(workspace: &Workspace, mut setup: Graph, mirror_state: bool) -> 
     if !setup.state.is_empty() {
         std::mem::take(&mut setup.state)
             .into_iter()
-            .fold(workspace.swap(), |swap, (name, value)| swap.set(name, value))
+            .fold(workspace.swap(), |swap, FirstValue { name, value, rule }| swap.with(&name, value, rule))
             .await?;
     }
     if !setup.net.ops.is_empty() {
@@ -146,7 +157,7 @@ async fn set_up(workspace: &Workspace, mut setup: Graph, mirror_state: bool) -> 
         if let Some(input) = setup.inputs.first() {
             return Err(Error::new(
                 ErrorKind::BadNet,
-                format!("an init net takes no inputs, but `{input}` is declared as one"),
+                format!("an init net takes no inputs, but `{}` is declared as one", input.name),
             ));
         }
         let request = Request { is_init: true, inputs_are_complete: true, mirror_state, ..Request::default() };

@@ -2,9 +2,9 @@
 
 use std::sync::{Arc, Mutex};
 
-use futures_util::future::join_all;
+use futures_util::future::{join, join_all};
 use rand::{RngExt, SeedableRng};
-use ringmail::{Batching, Engine, ErrorKind, Graph, Net, Tensor};
+use ringmail::{Batching, Engine, ErrorKind, Graph, Net, OpError, Tensor};
 
 use crate::support::*;
 
@@ -91,6 +91,14 @@ fn what_cannot_be_batched_says_why() {
     let error = lookup(&engine).0.batching(batching().pad("id", 1)).wait().unwrap_err();
     assert_eq!(error.to_string(), "cannot batch: the net has no input `id`; the nearest is `ids`");
 
+    let mut words = Graph::new();
+    words.input::<String>("text");
+    let error = engine.load(words).batching(batching()).wait().unwrap_err();
+    assert_eq!(
+        error.to_string(),
+        "cannot batch: the input `text` is declared as alloc::string::String, expected a tensor"
+    );
+
     let mut stateful = text(r#"op { type: "Add" input: ["total", "x"] output: "total" }"#);
     stateful.state("total", floats(&[0.0]));
     assert!(
@@ -113,4 +121,66 @@ fn what_cannot_be_batched_says_why() {
         error.to_string(),
         "cannot batch: the output `mean` is float32[] [2.0], expected a host tensor with the inputs' 2 rows"
     );
+}
+
+#[test]
+fn a_queued_batch_goes_on_filling() {
+    let engine = simulation(0).op_cost("Gather", ms(50)).build().unwrap();
+    let (load, seen) = lookup(&engine);
+    let net = load.max_runs(1).batching(Batching::new(8, ms(1))).wait().unwrap();
+    let request = async |number: u64| {
+        engine.sleep(ms(5 * number)).await;
+        let gauges = (engine.runs_in_flight(), engine.runs_queued());
+        net.run().input("ids", ids(1, 1, 0)).await.unwrap();
+        gauges
+    };
+    assert_eq!(engine.block_on(join_all((0..10).map(request)))[5], (1, 1));
+    assert_eq!(*seen.lock().unwrap(), [[1, 1], [8, 1], [1, 1]]);
+}
+
+#[test]
+fn requests_that_have_ended_leave_their_batch_and_the_queue() {
+    let engine = simulation(0).op_cost("Gather", ms(50)).build().unwrap();
+    let (load, seen) = lookup(&engine);
+    let net = load.max_runs(1).max_queued(1).batching(Batching::new(4, ms(1))).wait().unwrap();
+    let request = async |(start, length, rows, deadline)| {
+        engine.sleep(ms(start)).await;
+        let run = net.run().input("ids", ids(rows, length, 0)).deadline(ms(deadline));
+        run.await.map(drop).map_err(|error| error.kind())
+    };
+    let requests = [(0, 1, 1, 999), (5, 2, 1, 5), (15, 3, 2, 5), (17, 3, 1, 999), (25, 3, 2, 999), (30, 4, 1, 999)];
+    let (late, refused) = (Err(ErrorKind::Deadline), Err(ErrorKind::Overloaded));
+    assert_eq!(engine.block_on(join_all(requests.map(request))), [Ok(()), late, late, Ok(()), Ok(()), refused]);
+    assert_eq!(*seen.lock().unwrap(), [[1, 1], [3, 3]]);
+}
+
+#[test]
+fn an_open_batch_goes_at_once_when_the_engine_drains_and_fails_when_it_shuts_down() {
+    for is_graceful in [true, false] {
+        for engine in [simulation(0).build().unwrap(), threads(1)] {
+            let net = lookup(&engine).0.batching(Batching::new(8, 60 * PATIENCE)).wait().unwrap();
+            let (answer, answered) = std::sync::mpsc::channel();
+            std::thread::spawn(move || {
+                let end = async { if is_graceful { engine.drain(PATIENCE).await } else { engine.shutdown() } };
+                let run = net.run().input("ids", ids(1, 1, 0)).into_future();
+                answer.send(engine.block_on(join(run, end)).0.map(drop).map_err(|error| error.kind()))
+            });
+            let expected = if is_graceful { Ok(()) } else { Err(ErrorKind::Shutdown) };
+            assert_eq!(answered.recv_timeout(PATIENCE).unwrap(), expected);
+        }
+    }
+}
+
+#[test]
+fn a_request_that_an_op_blames_is_told_so_alone() {
+    let (engine, mut g) = (simulation(0).build().unwrap(), Graph::new());
+    let given = g.input::<Tensor>("ids");
+    g.try_map("pairs", given, |ids| match ids.as_slice::<i32>()?.contains(&-1) {
+        true => Err(OpError::bad_input("an id is negative")),
+        false => Ok(ids.clone()),
+    });
+    let net = engine.load(g).batching(Batching::new(8, ms(1))).wait().unwrap();
+    let answers = run_together(&engine, &net, &[ids(1, 1, 1), ids(1, 1, -1), ids(1, 1, 2)]);
+    let kinds: Vec<_> = answers.iter().map(|answer| answer.as_ref().err().map(|error| error.kind())).collect();
+    assert_eq!(kinds, [None, Some(ErrorKind::BadInput), None]);
 }

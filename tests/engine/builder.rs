@@ -207,3 +207,41 @@ fn a_plain_value_that_was_passed_on_can_be_taken_and_is_not_overwritten_by_the_n
     let mut outputs = [1u64, 2, 3].map(|x| net.run().input("x", x).wait().unwrap());
     assert_eq!(outputs.each_mut().map(|outputs| outputs.take::<u64>("y").unwrap()), [2, 4, 6]);
 }
+
+#[test]
+fn the_builders_methods_win_over_settings_in_any_order() {
+    let settings: ringmail::Settings = "seed = 1\n[simulation]\ngpus = 2".parse().unwrap();
+    let engine = Engine::builder().seed(2).settings(settings).build().unwrap();
+    assert_eq!((engine.seed(), engine.devices().len()), (2, 3));
+}
+
+#[test]
+fn an_input_of_another_type_than_was_declared_is_bad_input() {
+    let mut g = Graph::new();
+    let text = g.input::<String>("text");
+    g.input::<ringmail::Value>("anything");
+    g.map("len", text, |text| text.len());
+    g.output("echo", "anything");
+    g.output("length", "len");
+    let net = threads(1).load(g).wait().unwrap();
+    let error = net.run().input("text", "abc").input("anything", 1u8).wait().unwrap_err();
+    assert_eq!(error.to_string(), "the input `text` holds &str, expected alloc::string::String");
+    assert_eq!(error.kind(), ringmail::ErrorKind::BadInput);
+    net.run().input("text", String::new()).input("anything", 1u8).wait().unwrap();
+}
+
+#[test]
+fn a_blob_of_another_graph_and_a_misspelt_output_of_a_part_are_refused() {
+    let refusal = |g| threads(1).load(g).wait().unwrap_err().to_string();
+    let (mut g, stranger) = (Graph::new(), Graph::new().input::<u8>("x"));
+    let own = g.input::<u8>("x");
+    let mut copy = g.clone();
+    copy.map("y", own, |x| *x);
+    threads(1).load(copy).wait().unwrap();
+    g.map("y", stranger, |x| *x);
+    assert_eq!(refusal(g), "a Blob<u8> belongs to another graph");
+
+    let mut g = Graph::new();
+    g.include("part", text(r#"op { type: "Relu" input: "x" output: "scores" }"#)).output("score");
+    assert_eq!(refusal(g), "the included net has no blob `part/score`; the nearest is `scores`");
+}

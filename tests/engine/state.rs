@@ -1,7 +1,7 @@
 //! The workspace: what persists, snapshots, swaps and sharing.
 
 use futures_util::future::{join, join_all};
-use ringmail::{Graph, Tensor};
+use ringmail::{Batching, ErrorKind, Graph, Tensor};
 
 use crate::support::*;
 
@@ -67,7 +67,7 @@ fn packed_weights_follow_swaps_and_other_nets_writes() {
     let engine = threads(2);
     let workspace = engine.new_workspace();
     let filter = |value: f32| Tensor::new([1, 1, 1, 1], vec![value]).unwrap();
-    workspace.swap().set("w", filter(2.0)).set("yes", Tensor::scalar(true)).wait().unwrap();
+    workspace.swap().insert("w", filter(2.0)).insert("yes", Tensor::scalar(true)).wait().unwrap();
     let conv = r#"op { type: "Conv" input: ["x", "w"] output: "y" arg { name: "kernel" i: 1 } }"#;
     let in_branch =
         format!(r#"op {{ type: "If" input: "yes" output: "y" arg {{ name: "then_net" n {{ {conv} }} }} }}"#);
@@ -115,18 +115,24 @@ fn overlapping_runs_each_get_their_own_answer() {
 fn a_refused_net_leaves_a_shared_workspace_alone() {
     let engine = threads(1);
     let workspace = engine.new_workspace();
-    workspace.swap().set("w", floats(&[1.0])).wait().unwrap();
-    let mut g = text(r#"op { type: "NoSuchOp" input: "w" }"#);
-    g.state("w", floats(&[2.0]));
-    assert!(engine.load(g).workspace(&workspace).wait().is_err());
+    workspace.swap().insert("w", floats(&[1.0])).wait().unwrap();
+    let load = |net: &str| {
+        let mut g = text(net).with_init(text(r#"op { type: "ConstantFill" output: "w" }"#));
+        g.state("v", floats(&[2.0]));
+        engine.load(g).workspace(&workspace)
+    };
+    assert!(load(r#"op { type: "NoSuchOp" input: "w" }"#).wait().is_err());
+    let writer = load(r#"op { type: "Add" input: ["w", "x"] output: "w" }"#);
+    assert!(writer.batching(Batching::new(2, ms(1))).wait().is_err());
+    assert_eq!(workspace.names(), ["w"]);
     assert_eq!(workspace.tensor("w").unwrap(), floats(&[1.0]));
 }
 
 #[test]
 fn a_net_is_refused_before_its_init_net_runs() {
     for (net, kind) in [
-        (r#"op { type: "NoSuchOp" input: "w" }"#, ringmail::ErrorKind::BadNet),
-        (r#"op { type: "Spin" device_option { device_type: 1 device_id: 99 } }"#, ringmail::ErrorKind::NoDevice),
+        (r#"op { type: "NoSuchOp" input: "w" }"#, ErrorKind::BadNet),
+        (r#"op { type: "Spin" device_option { device_type: 1 device_id: 99 } }"#, ErrorKind::NoDevice),
     ] {
         let init = text(r#"op { type: "Spin" output: "w" arg { name: "fail" i: 1 } }"#);
         assert_eq!(threads(1).load(text(net)).init(init).wait().unwrap_err().kind(), kind);
@@ -144,4 +150,49 @@ fn what_only_a_branch_of_an_init_net_writes_counts_as_a_weight() {
     let load = threads(1).load(text(r#"op { type: "Add" input: ["w", "z"] output: "y" }"#));
     let net = load.init(init).inputs(["z"]).wait().unwrap();
     assert_eq!(net.run().input("z", floats(&[1.0])).wait().unwrap().tensor("y").unwrap(), &floats(&[3.0]));
+}
+
+fn counter(first: u64) -> Graph {
+    let mut g = Graph::new();
+    let count = g.state("count", first);
+    let next = g.map("next", count, |count| count + 1);
+    g.assign(count, next);
+    g
+}
+
+#[test]
+fn loading_a_net_does_not_reset_the_state_that_it_shares() {
+    let engine = threads(1);
+    let first = engine.load(counter(0)).wait().unwrap();
+    let count = |net: &ringmail::Net| *net.workspace().value("count").unwrap().get::<u64>().unwrap();
+    first.run().wait().unwrap();
+    engine.load(counter(100)).workspace(first.workspace()).wait().unwrap().run().wait().unwrap();
+    assert_eq!(count(&first), 2);
+
+    let mut init = Graph::new();
+    init.map("count", (), |()| 7u64);
+    assert_eq!(count(&engine.load(counter(100)).init(init).wait().unwrap()), 100, "declared state follows init nets");
+}
+
+#[test]
+fn a_swap_that_does_not_fit_is_refused_whole() {
+    let mut g = counter(0);
+    let (w, log) = (g.state("weight", floats(&[1.0, 2.0])), g.state("log", floats(&[])));
+    g.op("Alias").input(w).output(log);
+    let net = threads(1).load(g).wait().unwrap();
+    let swap = || net.workspace().swap().set("count", 5u64);
+    for (swap, message) in [
+        (swap().set("wieght", floats(&[0.0; 2])), "the workspace has no `wieght`; the nearest is `weight`; to add one"),
+        (swap().set("weight", floats(&[0.0; 3])), "the new `weight` is float32[3], expected float32[2]; to change"),
+        (swap().set("log", Tensor::from(vec![0.5f64])), "the new `log` is float64[1], expected float32[0]"),
+        (swap().set("weight", vec![0.0f32; 2]), "the new `weight` is alloc::vec::Vec<f32>, expected float32[2]"),
+        (swap().set("count", 5i32), "the new `count` is i32, expected u64"),
+    ] {
+        let error = swap.wait().unwrap_err();
+        assert!(error.kind() == ErrorKind::BadInput && error.to_string().starts_with(message), "{error}");
+        assert_eq!(net.workspace().value("count").unwrap().get(), Some(&0u64));
+    }
+    swap().set("log", floats(&[0.0; 9])).insert("weight", floats(&[3.0])).wait().unwrap();
+    net.run().wait().unwrap();
+    assert_eq!(net.workspace().tensor("log").unwrap(), floats(&[3.0]));
 }

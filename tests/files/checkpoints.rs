@@ -28,7 +28,7 @@ fn assert_holds_sample(workspace: &Workspace) {
 async fn a_saved_workspace_comes_back_whole() {
     let (folder, saved, restored) = (tempfile::tempdir().unwrap(), workspace(), workspace());
     let path = folder.path().join("state.safetensors");
-    sample().into_iter().fold(saved.swap(), |swap, (name, tensor)| swap.set(name, tensor)).await.unwrap();
+    sample().into_iter().fold(saved.swap(), |swap, (name, tensor)| swap.insert(name, tensor)).await.unwrap();
     saved.save(&path).await.unwrap();
     restored.restore(&path).await.unwrap();
     assert_holds_sample(&restored);
@@ -45,7 +45,7 @@ fn a_checkpoint_of_version_1_opens() {
 fn what_cannot_be_saved_or_read_is_named_and_nothing_changes() {
     let (folder, workspace) = (tempfile::tempdir().unwrap(), workspace());
     let path = folder.path().join("state.safetensors");
-    workspace.swap().set("w", Tensor::scalar(1i32)).set("cache", 5u8).wait().unwrap();
+    workspace.swap().insert("w", Tensor::scalar(1i32)).insert("cache", 5u8).wait().unwrap();
     workspace.save_only(&path, ["w"]).wait().unwrap();
     let good = std::fs::read(&path).unwrap();
     assert!(
@@ -62,7 +62,7 @@ fn what_cannot_be_saved_or_read_is_named_and_nothing_changes() {
     );
     assert_eq!(std::fs::read(&path).unwrap(), good);
 
-    workspace.swap().set("w", Tensor::scalar(2i32)).wait().unwrap();
+    workspace.swap().insert("w", Tensor::scalar(2i32)).wait().unwrap();
     let refusal = |bytes: &[u8]| {
         std::fs::write(&path, bytes).unwrap();
         workspace.restore(&path).wait().unwrap_err().to_string()
@@ -72,6 +72,25 @@ fn what_cannot_be_saved_or_read_is_named_and_nothing_changes() {
     newer[good.windows(3).position(|bytes| bytes == b"\"1\"").unwrap() + 1] = b'2';
     assert!(refusal(&newer).ends_with("it needs a newer ringmail"));
     assert_eq!(workspace.tensor("w").unwrap(), Tensor::scalar(2i32));
+}
+
+#[test]
+fn a_checkpoint_of_another_net_is_refused() {
+    let (folder, other) = (tempfile::tempdir().unwrap(), workspace());
+    let path = folder.path().join("other.safetensors");
+    other.swap().insert("w", Tensor::from(vec![1f32; 3])).insert("v", Tensor::scalar(1f32)).wait().unwrap();
+    let mut g = ringmail::Graph::from_bytes(r#"op { type: "Relu" input: "w" output: "y" }"#).unwrap();
+    g.state("w", Tensor::from(vec![2f32; 2]));
+    let net = crate::engine().load(g).wait().unwrap();
+    for (names, why) in [
+        (&["w", "v"][..], "other.safetensors: the new `w` is float32[3], expected float32[2]"),
+        (&["v"], "other.safetensors: the workspace has none of its blobs, such as `v`"),
+    ] {
+        other.save_only(&path, names).wait().unwrap();
+        let error = net.workspace().restore(&path).wait().unwrap_err().to_string();
+        assert!(error.contains(why), "{error}");
+        assert_eq!(net.workspace().names(), ["w"]);
+    }
 }
 
 const SAVE_TO: &str = "RINGMAIL_TEST_SAVE_TO";
@@ -84,8 +103,8 @@ fn a_process_killed_in_mid_checkpoint_leaves_a_whole_one() {
         for number in 0..10_000i32 {
             workspace
                 .swap()
-                .set("a", Tensor::from(vec![number; LEN]))
-                .set("b", Tensor::from(vec![number; LEN]))
+                .insert("a", Tensor::from(vec![number; LEN]))
+                .insert("b", Tensor::from(vec![number; LEN]))
                 .wait()
                 .unwrap();
             workspace.save(&path).wait().unwrap();

@@ -76,7 +76,7 @@ fn a_large_tensor_in_a_file_is_refused() {
 
     let engine = Engine::builder().workers(1).limits(limits.clone()).build().unwrap();
     let workspace = engine.new_workspace();
-    workspace.swap().set("w", Tensor::zeros(DType::F32, [300_000]).unwrap()).wait().unwrap();
+    workspace.swap().insert("w", Tensor::zeros(DType::F32, [300_000]).unwrap()).wait().unwrap();
     let restored = with_file("", |path| workspace.save(&path).wait().and_then(|()| workspace.restore(&path).wait()));
     assert_fails(restored, "`w`: a tensor of float32[300000] would take 2 MB");
 

@@ -74,7 +74,7 @@ fn swapped_nets_are_named() {
     // An init net may read what is in the workspace, and a net may replace that.
     let engine = engine();
     let workspace = engine.new_workspace();
-    workspace.swap().set("w", Tensor::scalar(1f32)).wait().unwrap();
+    workspace.swap().insert("w", Tensor::scalar(1f32)).wait().unwrap();
     let derive = graph("op { type: 'Relu' input: 'w' output: 'v' }");
     engine.load(graph(INIT)).init(derive).workspace(&workspace).wait().unwrap();
 }

@@ -135,3 +135,15 @@ fn a_malformed_graph_names_the_node() {
         assert_refused(&model(graph("x", nodes(lines), "y")), expected);
     }
 }
+
+#[test]
+fn an_input_that_is_bound_to_a_model_is_checked_as_the_model_declares() {
+    let mut g = Graph::new();
+    let rows = g.input::<Tensor>("rows");
+    g.include("model", Graph::from_bytes(add_bias()).unwrap()).bind("x", rows);
+    let error = load(g).run().input("rows", floats(&[2], &[0.0; 2])).wait().unwrap_err();
+    assert_eq!(
+        (error.kind(), &*error.to_string()),
+        (ErrorKind::BadInput, "the input `rows` is [2], expected [batch, 2]")
+    );
+}

@@ -179,7 +179,7 @@ impl Shared {
             return Ok(work(&SerialHost::new(self.memory.clone(), 0, Duration::ZERO)));
         };
         let (shared, control) = (self.clone(), Arc::new(Control::default()));
-        let ticket = self.traffic.note_started(&control, true)?;
+        let ticket = self.traffic.note_chore(&control)?;
         let (done, result) = oneshot::channel();
         pool.spawn(move |worker| {
             let host = PoolHost { worker, shared: &shared, control: &control, seed: 0 };
@@ -188,7 +188,7 @@ impl Shared {
             control.commit();
             // The caller may have gone away.
             let _ = done.send(outcome);
-            shared.traffic.note_drained(ticket);
+            shared.traffic.note_chore_done(ticket);
         });
         result.await.map_err(|_| shut_down())?.map_err(|panic| std::panic::resume_unwind(panic))
     }

@@ -94,7 +94,7 @@ impl Fleet {
         let plural = if available == 1 { "" } else { "s" };
         let message = format!(
             "{op} is on {device}, but the engine has {available} GPU{plural}{detail}; to simulate enough, use \
-             --simulate-gpus {enough} or the setting of that name"
+             --simulate-gpus {enough} or the setting `simulation.gpus`"
         );
         Err(Failure::new(ErrorKind::NoDevice, message).on(*device))
     }

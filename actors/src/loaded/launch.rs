@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use ringmail_devices::{Failure, Value};
+use ringmail_devices::{ErrorKind, Failure, Value};
 use ringmail_ops::mix_seed;
 
 use super::{LoadedNet, RunRequest};
@@ -58,6 +58,14 @@ struct Granted {
     may_join: bool,
 }
 
+/// The places that a request has been admitted to, before it starts.
+pub struct Reservation {
+    permits: [Option<Permit>; 3],
+    /// If it had to wait, this keeps it counted as queued.
+    waiting: Option<Waiting>,
+    asked: Option<Duration>,
+}
+
 /// What a run holds until it has drained.
 pub(crate) struct Admitted {
     pub ticket: usize,
@@ -71,7 +79,7 @@ impl LoadedNet {
         let (shared, Limits { deadline, cancel }) = (&*self.shared, &request.limits);
         let needs_more = deadline.is_some()
             || cancel.is_some()
-            || request.is_batch
+            || request.reservation.is_some()
             || shared.config.audit
             || shared.clock.is_virtual()
             || self.plan.writes_state()
@@ -106,34 +114,44 @@ impl LoadedNet {
         Ok(())
     }
 
+    /// Admits a batch before its members are settled, so that it goes on filling while it is queued.
+    pub async fn reserve(&self, priority: Priority, no_wait: bool) -> Result<Box<Reservation>, Failure> {
+        self.admit(priority, no_wait, Asker::Batcher).await.map(Box::new)
+    }
+
     /// Takes the workspace's turn, then a place among the net's runs, then one among the engine's.
     ///
     /// In that order, runs that wait for their own net keep no other net out. A run that an op asked for takes only the
-    /// turn: the op's own run may hold the last place. If it had to wait, it stays counted as queued by what is returned.
-    async fn admit(
-        &self,
-        priority: Priority,
-        queue_limit: usize,
-        asker: Asker,
-    ) -> Result<([Option<Permit>; 3], Option<Waiting>), Failure> {
+    /// turn: the op's own run may hold the last place.
+    async fn admit(&self, priority: Priority, no_wait: bool, asker: Asker) -> Result<Reservation, Failure> {
+        let asked = self.watcher.note_request();
         let is_nested = asker == Asker::Op;
         let lines = [
             self.plan.writes_state().then_some((&self.workspace.turn, Priority::Normal, None)),
             self.own_admission.as_ref().filter(|_| !is_nested).map(|own| (own, priority, None)),
             (!is_nested).then_some((&self.shared.admission, priority, Some(&self.share))),
         ];
-        let (mut permits, mut waiting) = ([None, None, None], None);
+        let (mut permits, mut waiting, mut _place_in_queue) = ([None, None, None], None, None);
         for (permit, line) in permits.iter_mut().zip(lines) {
             let Some((admission, priority, share)) = line else { continue };
             *permit = admission.try_enter();
             if permit.is_none() {
                 if waiting.is_none() {
+                    _place_in_queue = self.enter_own_queue()?;
+                    let queue_limit = if no_wait { 0 } else { self.shared.config.max_queued };
                     waiting = Some(Waiting::new(&self.shared, asker.is_accepted(), Some(queue_limit))?);
                 }
                 *permit = Some(admission.enter(priority, share).await?);
             }
         }
-        Ok((permits, waiting))
+        Ok(Reservation { permits, waiting, asked })
+    }
+
+    fn enter_own_queue(&self) -> Result<Option<Permit>, Failure> {
+        let (Some(queue), Some(limit)) = (&self.own_queue, self.options.max_queued) else { return Ok(None) };
+        let is_full =
+            || Failure::new(ErrorKind::Overloaded, format!("overloaded, with {limit} runs of this net queued"));
+        queue.try_enter().map(Some).ok_or_else(is_full)
     }
 
     /// Waits for admission and starts the run.
@@ -145,16 +163,17 @@ impl LoadedNet {
         audited: Option<&mut Audited>,
     ) -> Result<(), Failure> {
         let shared = &self.shared;
-        let asked = self.watcher.note_request();
         let is_nested = is_in_op_of(shared);
-        let asker = match (is_nested, request.is_batch) {
+        let asker = match (is_nested, request.reservation.is_some()) {
             (true, _) => Asker::Op,
             (_, true) => Asker::Batcher,
             _ => Asker::Caller,
         };
         let own_workers = (is_nested && request.caller_blocks).then(|| Workers::stand_in(&shared.clock)).transpose()?;
-        let queue_limit = if request.no_wait { 0 } else { shared.config.max_queued };
-        let (permits, waiting) = self.admit(request.priority, queue_limit, asker).await?;
+        let Reservation { permits, waiting, asked } = match request.reservation.take() {
+            Some(reservation) => *reservation,
+            None => self.admit(request.priority, request.no_wait, asker).await?,
+        };
         if request.inputs.iter().any(|input| !device_of(input).is_cpu()) {
             Box::pin(self.fetch_inputs(&mut request.inputs)).await?;
         }

@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 
 pub(crate) use launch::Admitted;
 use launch::Audited;
+pub use launch::Reservation;
 pub use request::{Callback, LoadOptions, RunRequest};
 use ringmail_devices::{Failure, Value};
 use ringmail_graph::Plan;
@@ -49,6 +50,7 @@ pub struct LoadedNet {
     pub(crate) exits: Exits,
     split: Option<Arc<SplitNet>>,
     own_admission: Option<Arc<Admission>>,
+    own_queue: Option<Arc<Admission>>,
     share: Share,
     counters: Counters,
     runs: AtomicU64,
@@ -95,6 +97,7 @@ impl LoadedNet {
             exits: Exits::of(&plan),
             split: Box::pin(SplitNet::load(&shared, &plan, &workspace, &options)).await?,
             own_admission: options.max_runs.map(|limit| Admission::new(limit.max(1))),
+            own_queue: options.max_queued.map(Admission::new),
             share: Share::default(),
             counters: Counters::default(),
             _trim: TrimOnDrop::new(&shared),
@@ -135,7 +138,7 @@ impl LoadedNet {
         let may_join = request.caller_blocks && request.limits.deadline.is_none() && request.limits.cancel.is_none();
         let caller = Caller::new(
             &shared.clock,
-            (!request.is_batch).then_some(&self.counters),
+            request.reservation.is_none().then_some(&self.counters),
             std::mem::take(&mut request.limits),
         );
         let control = &caller.control;

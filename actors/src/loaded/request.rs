@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use ringmail_devices::{HostName, Value};
 
+use super::Reservation;
 use crate::admission::Priority;
 use crate::caller::Limits;
 use crate::costs::OpCost;
@@ -20,6 +21,8 @@ pub struct LoadOptions {
     pub max_parallel_ops: Option<usize>,
     /// The most runs of this net in flight.
     pub max_runs: Option<usize>,
+    /// The most runs of this net that may wait for admission.
+    pub max_queued: Option<usize>,
     /// Told of the start and stop of runs and ops.
     pub observers: Vec<Arc<dyn Observer>>,
     /// Whether this is an init net.
@@ -43,8 +46,8 @@ pub struct RunRequest {
     pub priority: Priority,
     /// Whether to be refused rather than queued.
     pub no_wait: bool,
-    /// Whether it stands for requests that are already accepted and counted.
-    pub is_batch: bool,
+    /// Makes it a batch, which stands for requests that are already accepted and counted.
+    pub reservation: Option<Box<Reservation>>,
     /// Whether the caller's thread is blocked anyway, and so may work on the run.
     pub caller_blocks: bool,
     /// On a worker, what makes it a part of a client's run.

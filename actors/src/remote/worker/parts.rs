@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use ringmail_devices::{ErrorKind, Failure, HostName, TensorInternals, Value};
+use ringmail_devices::{ErrorKind, Failure, HostName, TensorInternals};
 use ringmail_graph::Plan;
 use ringmail_ops::exec::contain_panic;
 
@@ -11,6 +11,7 @@ use super::Office;
 use super::guest::Guest;
 use super::store::Pins;
 use crate::binding::Binding;
+use crate::change::{Change, Rule};
 use crate::loaded::{LoadOptions, LoadedNet};
 use crate::remote::arrivals::Arrivals;
 use crate::remote::dialer::Dialer;
@@ -141,17 +142,18 @@ impl LoadedPart {
         }
 
         let mut stage = self.stage.lock().await;
-        let mut changes: Vec<(Arc<str>, Value)> = Vec::new();
+        let mut changes = Vec::new();
         for (index, (&weight, name)) in weights.iter().zip(&self.weight_names).enumerate() {
             if stage.weights.get(index) != Some(&weight) {
                 let value = match weight {
                     Weight::Content(digest) => pins.pin(digest, None),
                     Weight::Version(version) => guest.version(version),
                 };
-                changes.push((name.clone(), value.ok_or_else(|| bad_request(format!("it does not have `{name}`")))?));
+                let value = value.ok_or_else(|| bad_request(format!("it does not have `{name}`")))?;
+                changes.push(Change { name: name.clone(), value, rule: Rule::Overwrite });
             }
         }
-        self.workspace.set(changes).await?;
+        self.workspace.change(changes).await?;
         stage.weights = weights;
         if let Some(plan) = stage.plan.take() {
             stage.net =

@@ -1,0 +1,88 @@
+//! What may take the place of a workspace blob.
+
+use std::collections::HashSet;
+use std::sync::Arc;
+
+use ringmail_devices::{ErrorKind, Failure, Value};
+use ringmail_graph::Plan;
+use ringmail_ops::nearest_hint;
+
+use crate::workspace::{Entry, Table};
+
+/// What a [`Change`] does about the blob that has its name.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Rule {
+    /// Takes its place, whatever it is, or is added.
+    Overwrite,
+    /// Takes its place, and must fit there.
+    Replace,
+    /// As `Replace`, but is added if there is none.
+    Restore,
+    /// Leaves it alone, and is added if there is none.
+    Start,
+}
+
+/// A new value for a workspace blob.
+pub struct Change {
+    /// The blob's name.
+    pub name: Arc<str>,
+    /// The value.
+    pub value: Value,
+    /// What happens if the workspace has that name, or lacks it.
+    pub rule: Rule,
+}
+
+/// The blobs that loaded nets read and none writes.
+fn weights<'a>(plans: &[&'a Plan]) -> HashSet<&'a str> {
+    let written: HashSet<&str> = plans.iter().flat_map(|plan| &plan.state_writes).map(|it| &*it.port.name).collect();
+    let read = plans.iter().flat_map(|plan| &plan.state_reads).map(|read| &*read.port.name);
+    read.filter(|name| !written.contains(name)).collect()
+}
+
+/// What `new` is and what was expected, unless it can stand where `old` does.
+fn misfit(old: &Value, new: &Value, keeps_shape: bool) -> Option<(String, String)> {
+    let describe = |value: &Value| match value.as_tensor() {
+        Some(tensor) => format!("{}{:?}", tensor.dtype(), tensor.shape()),
+        None => value.type_name().into(),
+    };
+    let fits = match (old.as_tensor(), new.as_tensor()) {
+        (Some(old), Some(new)) => old.dtype() == new.dtype() && (!keeps_shape || old.shape() == new.shape()),
+        _ => old.type_name() == new.type_name(),
+    };
+    (!fits).then(|| (describe(new), describe(old)))
+}
+
+/// The entries to publish over `table`, for which `plans` are loaded. Of two changes to one blob the later counts.
+pub(crate) fn settle(changes: Vec<Change>, table: &Table, plans: &[&Plan]) -> Result<Table, Failure> {
+    let refuse = |message: String| Err(Failure::new(ErrorKind::BadInput, message));
+    let is_checked = |change: &Change| matches!(change.rule, Rule::Replace | Rule::Restore);
+    let weights = if changes.iter().any(is_checked) { weights(plans) } else { HashSet::new() };
+    let hint = |name: &str| nearest_hint(name, table.keys().map(|name| &**name));
+    let is_stranger = |change: &Change| change.rule == Rule::Restore && !table.contains_key(&change.name);
+    let is_in_use = plans.iter().any(|plan| !plan.state_reads.is_empty());
+    if let Some(Change { name, .. }) = changes.first().filter(|_| is_in_use && changes.iter().all(is_stranger)) {
+        return refuse(format!("the workspace has none of its blobs, such as `{name}`{}", hint(name)));
+    }
+    let mut settled = Table::new();
+    for Change { name, value, rule } in changes {
+        match (rule, table.get(&name)) {
+            (Rule::Start, Some(_)) => {
+                settled.remove(&name);
+                continue;
+            }
+            (Rule::Replace, None) => {
+                return refuse(format!("the workspace has no `{name}`{}; to add one, use `Swap::insert`", hint(&name)));
+            }
+            (Rule::Replace | Rule::Restore, Some(old)) => {
+                if let Some((found, expected)) = misfit(&old.value(), &value, weights.contains(&*name)) {
+                    return refuse(format!(
+                        "the new `{name}` is {found}, expected {expected}; to change that, use `Swap::insert`"
+                    ));
+                }
+            }
+            _ => {}
+        }
+        settled.insert(name, Entry::new(value, None));
+    }
+    Ok(settled)
+}
