@@ -125,9 +125,10 @@ fn a_run_ends_near_the_lower_bound_and_as_predicted() {
             let (predicted, taken) = place_and_run(&engine, &case);
             assert_close(predicted, taken);
             if taken > 1.1 * case.lower_bound() {
-                // Only where no schedule comes near the simple bound, as when a tree starts with one op.
+                // Only where no schedule can do it, as when a tree starts with one op.
+                assert!(case.tight_bound() > 1.1 * case.lower_bound(), "{shape} {}: {taken} ms", case.seed);
                 let ratio = taken / case.tight_bound();
-                assert!(ratio <= 1.1, "{shape} {}: {taken} ms is {ratio} times the tight bound", case.seed);
+                assert!(ratio <= 1.02, "{shape} {}: {taken} ms is {ratio} times the tight bound", case.seed);
                 let [taken, best] = [taken, case.tight_bound()].map(|time| time / case.lower_bound());
                 println!("{shape} {}: {taken:.3} times the lower bound, and no schedule is under {best:.3}", case.seed);
                 beyond.push(ratio);
@@ -138,6 +139,15 @@ fn a_run_ends_near_the_lower_bound_and_as_predicted() {
         println!("{shape}: over the lower bound: {}", summary(ratios));
         println!("{shape}: those above 1.1, over the tight bound: {}", summary(beyond));
         println!("{shape}: error of the prediction: {}", summary(errors));
+    }
+}
+
+#[test]
+fn a_net_that_starts_narrow_fills_the_devices_as_early_as_it_can() {
+    for seed in [4043, 4068, 4089] {
+        let case = Case::new("narrow", seed);
+        let taken = place_and_run(&case.engine(GpuProfile::default()), &case).1;
+        assert!(taken <= 1.1 * case.lower_bound(), "seed {seed}: {taken} ms");
     }
 }
 

@@ -94,11 +94,15 @@ impl Problem {
         ranks
     }
 
+    /// How many jobs can run at once.
+    pub fn lanes(&self) -> usize {
+        self.processors.iter().map(|processor| processor.lanes).sum()
+    }
+
     /// No schedule is shorter than the critical path, or than the work for each lane.
     pub fn lower_bound(&self) -> f64 {
-        let lanes: usize = self.processors.iter().map(|processor| processor.lanes).sum();
         let work: f64 = self.jobs.iter().map(Job::least_cost).sum();
-        self.ranks(Job::least_cost).into_iter().fold(work / lanes as f64, f64::max)
+        self.ranks(Job::least_cost).into_iter().fold(work / self.lanes() as f64, f64::max)
     }
 
     /// The jobs in reverse, each waiting for its children, with no data to move.
