@@ -18,7 +18,7 @@ pub enum Rule {
     Replace,
     /// As `Replace`, but is added if there is none.
     Restore,
-    /// Leaves it alone, and is added if there is none.
+    /// Leaves it alone if it is of the same type, and is added if there is none.
     Start,
 }
 
@@ -32,11 +32,16 @@ pub struct Change {
     pub rule: Rule,
 }
 
+/// The blobs that a net reads, here or on workers.
+fn reads(plan: &Plan) -> impl Iterator<Item = &str> {
+    let far = plan.workers.iter().flat_map(|part| part.weights.iter().chain(part.state.iter().map(|(_, name)| name)));
+    plan.state_reads.iter().map(|read| &read.port.name).chain(far).map(|name| &**name)
+}
+
 /// The blobs that loaded nets read and none writes.
 fn weights<'a>(plans: &[&'a Plan]) -> HashSet<&'a str> {
     let written: HashSet<&str> = plans.iter().flat_map(|plan| &plan.state_writes).map(|it| &*it.port.name).collect();
-    let read = plans.iter().flat_map(|plan| &plan.state_reads).map(|read| &*read.port.name);
-    read.filter(|name| !written.contains(name)).collect()
+    plans.iter().flat_map(|plan| reads(plan)).filter(|name| !written.contains(name)).collect()
 }
 
 /// What `new` is and what was expected, unless it can stand where `old` does.
@@ -59,14 +64,19 @@ pub(crate) fn settle(changes: Vec<Change>, table: &Table, plans: &[&Plan]) -> Re
     let weights = if changes.iter().any(is_checked) { weights(plans) } else { HashSet::new() };
     let hint = |name: &str| nearest_hint(name, table.keys().map(|name| &**name));
     let is_stranger = |change: &Change| change.rule == Rule::Restore && !table.contains_key(&change.name);
-    let is_in_use = plans.iter().any(|plan| !plan.state_reads.is_empty());
+    let is_in_use = plans.iter().any(|plan| reads(plan).next().is_some());
     if let Some(Change { name, .. }) = changes.first().filter(|_| is_in_use && changes.iter().all(is_stranger)) {
         return refuse(format!("the workspace has none of its blobs, such as `{name}`{}", hint(name)));
     }
     let mut settled = Table::new();
     for Change { name, value, rule } in changes {
         match (rule, table.get(&name)) {
-            (Rule::Start, Some(_)) => {
+            (Rule::Start, Some(old)) => {
+                if let Some((found, expected)) = misfit(&old.value(), &value, false) {
+                    return refuse(format!(
+                        "the state `{name}` is declared as {found}, but the workspace has {expected}"
+                    ));
+                }
                 settled.remove(&name);
                 continue;
             }
@@ -76,7 +86,7 @@ pub(crate) fn settle(changes: Vec<Change>, table: &Table, plans: &[&Plan]) -> Re
             (Rule::Replace | Rule::Restore, Some(old)) => {
                 if let Some((found, expected)) = misfit(&old.value(), &value, weights.contains(&*name)) {
                     return refuse(format!(
-                        "the new `{name}` is {found}, expected {expected}; to change that, use `Swap::insert`"
+                        "the new `{name}` is {found}, expected {expected}; if the nets can take it, use `Swap::insert`"
                     ));
                 }
             }

@@ -39,7 +39,7 @@ pub use costs::OpCost;
 pub use drive::block_on;
 pub use gpu::Fleet;
 pub use hook::{Observer, OnOpStart, OpStart, OpStop, RunInfo};
-pub use loaded::{Callback, LoadOptions, LoadedNet, Reservation, RunRequest};
+pub use loaded::{Callback, LoadOptions, LoadedNet, Queueing, Reservation, RunRequest};
 pub use runtime::{Config, Runtime, shut_down};
 pub use sanity::SanityCheck;
 pub use stats::Stats;

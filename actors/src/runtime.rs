@@ -27,7 +27,7 @@ use crate::remote::{ClusterSettings, Codecs, Hosts};
 use crate::sanity::SanityCheck;
 use crate::scheduler::{Scheduler, SchedulerMessage};
 use crate::trace::{TraceSettings, Tracer};
-use crate::traffic::{Traffic, Waiting};
+use crate::traffic::{Phase, Traffic, Waiting};
 
 /// What an engine is made from. The values are already checked.
 #[derive(Clone)]
@@ -287,7 +287,12 @@ impl Runtime {
 
     /// Waits until the engine refuses new requests.
     pub async fn closing(&self) {
-        self.shared().traffic.closing().await;
+        self.shared().traffic.reached(Phase::Draining).await;
+    }
+
+    /// Waits until it has also given up on the requests that it had accepted.
+    pub async fn closed(&self) {
+        self.shared().traffic.reached(Phase::Closed).await;
     }
 
     /// Whether this thread is inside one of the engine's ops.

@@ -10,8 +10,8 @@ use tokio::sync::Notify;
 use crate::control::Control;
 use crate::runtime::{Shared, shut_down};
 
-#[derive(Clone, Copy, Default, PartialEq)]
-enum Phase {
+#[derive(Clone, Copy, Default, PartialEq, PartialOrd)]
+pub(crate) enum Phase {
     #[default]
     Open,
     /// What was accepted goes on, and nothing else.
@@ -71,7 +71,7 @@ impl State {
 #[derive(Default)]
 pub(crate) struct Traffic {
     state: Mutex<State>,
-    closing: Notify,
+    phase_changed: Notify,
 }
 
 /// A request that is accepted and not yet in flight. A graceful shutdown waits until it is dropped.
@@ -169,14 +169,17 @@ impl Traffic {
             state.phase = Phase::Draining;
         }
         drop(state);
-        self.closing.notify_waiters();
+        self.phase_changed.notify_waiters();
     }
 
-    /// Waits until new requests are refused.
-    pub async fn closing(&self) {
-        let closing = self.closing.notified();
-        if self.state.lock().phase == Phase::Open {
-            closing.await;
+    /// Waits until the engine has got as far as `phase`.
+    pub async fn reached(&self, phase: Phase) {
+        loop {
+            let changed = self.phase_changed.notified();
+            if self.state.lock().phase >= phase {
+                return;
+            }
+            changed.await;
         }
     }
 
@@ -186,7 +189,7 @@ impl Traffic {
         state.phase = Phase::Closed;
         let controls = state.controls.iter().flatten().cloned().collect();
         wake_if_idle(state);
-        self.closing.notify_waiters();
+        self.phase_changed.notify_waiters();
         controls
     }
 }

@@ -4,13 +4,13 @@ mod rows;
 
 use std::collections::HashMap;
 use std::future::poll_fn;
-use std::pin::pin;
+use std::pin::{Pin, pin};
 use std::sync::{Arc, Weak};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use ringmail_actors::{LoadedNet, Reservation, RunRequest, Waiting};
+use ringmail_actors::{LoadedNet, Queueing, Reservation, RunRequest, Waiting};
 use ringmail_devices::Failure;
 use rows::Kind;
 pub(crate) use rows::Layout;
@@ -91,7 +91,6 @@ struct Gathered {
     rows: usize,
 }
 
-/// Its task owns it, so that its members are answered if shutdown drops the task.
 #[derive(Default)]
 struct Batch {
     gathered: Mutex<Gathered>,
@@ -126,11 +125,9 @@ impl Gathered {
 }
 
 fn poll_all_gone(members: &mut [Member], cx: &mut Context<'_>) -> Poll<()> {
-    if members.iter_mut().all(|member| member.reply.poll_closed(cx).is_ready()) {
-        Poll::Ready(())
-    } else {
-        Poll::Pending
-    }
+    // Polling one that has gone would spend the task's budget in tokio, which a large batch would use up each time.
+    let mut waiting = members.iter_mut().filter(|member| !member.reply.is_closed());
+    if waiting.all(|member| member.reply.poll_closed(cx).is_ready()) { Poll::Ready(()) } else { Poll::Pending }
 }
 
 impl Batcher {
@@ -146,10 +143,15 @@ impl Batcher {
             .wait_as_run(limits, async {
                 let (inputs, kind) =
                     self.layout.check(request.inputs).map_err(|why| Failure::new(ErrorKind::BadInput, why))?;
-                let (reply, answer) = oneshot::channel();
+                let (reply, mut answer) = oneshot::channel();
                 let member = Member { inputs, reply, _waiting: self.engine.0.accept()? };
                 self.add(Key { kind, priority: request.priority, no_wait: request.no_wait }, member);
-                answer.await.unwrap_or_else(|_| Err(ringmail_actors::shut_down()))
+                let mut closed = pin!(self.engine.0.closed());
+                let answer = poll_fn(|cx| match Pin::new(&mut answer).poll(cx) {
+                    Poll::Pending => closed.as_mut().poll(cx).map(|()| None),
+                    answer => answer.map(Result::ok),
+                });
+                answer.await.unwrap_or_else(|| Err(ringmail_actors::shut_down()))
             })
             .await
     }
@@ -181,7 +183,7 @@ impl Batcher {
         let admitted = async {
             let time_is_up = first_of(self.engine.sleep(self.max_delay), self.engine.0.closing());
             first_of(batch.is_full.notified(), time_is_up).await;
-            self.net.reserve(key.priority, key.no_wait).await
+            self.net.reserve(key.priority, if key.no_wait { Queueing::Never } else { Queueing::IfRoom }).await
         };
         let mut admitted = pin!(admitted);
         let (reservation, members) = poll_fn(|cx| {
@@ -216,7 +218,8 @@ impl Batcher {
             let run = async {
                 let reservation = match reservation.take() {
                     Some(reservation) => reservation?,
-                    None => self.net.reserve(key.priority, key.no_wait).await?,
+                    // These have been admitted once, and must not be refused for another's fault.
+                    None => self.net.reserve(key.priority, Queueing::Always).await?,
                 };
                 self.run_together(key.priority, reservation, requests).await
             };

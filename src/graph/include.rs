@@ -98,11 +98,14 @@ impl Included<'_> {
         }
         inputs.retain(|input| input.name != inner);
         // A request that the part would refuse is then refused as it is made, by the name that its caller knows.
-        let is_rewritten = |def: &OpDef| def.outputs.iter().any(|name| *name == outer);
-        if let Some(declared) = net.input_types.get(&inner).cloned()
-            && inputs.iter().any(|input| input.name == outer)
-            && !net.ops[..self.first_op].iter().any(is_rewritten)
-        {
+        let mut is_rewritten = false;
+        let declared = net.input_types.get(&inner).filter(|_| inputs.iter().any(|input| input.name == outer)).cloned();
+        if declared.is_some() {
+            for_each_op(&mut net.ops[..self.first_op], &mut |def| {
+                is_rewritten |= def.outputs.iter().any(|name| *name == outer);
+            });
+        }
+        if let Some(declared) = declared.filter(|_| !is_rewritten) {
             net.input_types.entry(outer.clone()).or_insert(declared);
         }
         net.external_inputs.retain(|input| *input != inner);

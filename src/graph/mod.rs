@@ -197,7 +197,8 @@ impl Graph {
 
     /// Declares a workspace blob, such as a weight, with its first value. What ops write to it lasts.
     ///
-    /// A [shared workspace](crate::Load::workspace) that has the blob already keeps its own value.
+    /// A [shared workspace](crate::Load::workspace) that has the blob already keeps its own value, which must be
+    /// of the same type.
     pub fn state<T: Any + Send + Sync>(&mut self, name: impl Into<String>, initial: T) -> Blob<T> {
         let name = name.into();
         self.state.push(FirstValue { name: name.clone(), value: Value::new(initial), rule: Rule::Start });

@@ -26,13 +26,14 @@ fn take_setup(graph: &mut Graph) -> Vec<Graph> {
     let mut state = Graph::new();
     state.state = std::mem::take(&mut graph.state);
     // What this load has itself put in the workspace is not there to be kept.
-    let own: HashSet<_> = names_set_by(&setup).collect();
+    let replaced = setup.iter().flat_map(|graph| &graph.state).filter(|first| first.rule == Rule::Overwrite);
+    let own: HashSet<_> = names_written_by(&setup).chain(replaced.map(|first| &*first.name)).collect();
     state.state.iter_mut().filter(|first| own.contains(&*first.name)).for_each(|first| first.rule = Rule::Overwrite);
     setup.push(state);
     setup
 }
 
-fn names_set_by(setup: &[Graph]) -> impl Iterator<Item = Arc<str>> {
+fn names_written_by(setup: &[Graph]) -> impl Iterator<Item = &str> {
     let mut defs: Vec<_> = setup.iter().flat_map(|graph| &graph.net.ops).collect();
     // An `If` need not list what its branches write.
     let all = std::iter::from_fn(move || {
@@ -42,8 +43,12 @@ fn names_set_by(setup: &[Graph]) -> impl Iterator<Item = Arc<str>> {
         }
         Some(def)
     });
-    let written = all.flat_map(|def| &def.outputs).map(Name::as_str);
-    written.chain(setup.iter().flat_map(|graph| &graph.state).map(|first| first.name.as_str())).map(Arc::from)
+    all.flat_map(|def| &def.outputs).map(Name::as_str)
+}
+
+fn names_set_by(setup: &[Graph]) -> impl Iterator<Item = Arc<str>> {
+    let declared = setup.iter().flat_map(|graph| &graph.state).map(|first| first.name.as_str());
+    names_written_by(setup).chain(declared).map(Arc::from)
 }
 
 fn make_plan(engine: &Engine, graph: Graph, mut request: Request) -> Result<ringmail_graph::Plan> {

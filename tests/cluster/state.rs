@@ -52,6 +52,7 @@ fn weights_cross_once_for_their_content_and_are_freed_after_their_last_user() {
         assert_eq!((first(&net).await, first(&net).await, network.bytes_sent("", "a") / BYTES), (1.0, 1.0, 2));
         drop(net);
         let net = engine.load(graph()).await?;
+        assert!(net.workspace().swap().set("v", ramp(1, 5.0)).await.is_err(), "a worker's weight keeps its shape");
         net.workspace().swap().set("v", ramp(LEN, 5.0)).await?;
         assert_eq!((first(&net).await, network.bytes_sent("", "a") / BYTES), (5.0, 3));
         drop(net);

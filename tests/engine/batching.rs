@@ -2,6 +2,7 @@
 
 use std::sync::{Arc, Mutex};
 
+use futures_util::FutureExt;
 use futures_util::future::{join, join_all};
 use rand::{RngExt, SeedableRng};
 use ringmail::{Batching, Engine, ErrorKind, Graph, Net, OpError, Tensor};
@@ -161,7 +162,10 @@ fn an_open_batch_goes_at_once_when_the_engine_drains_and_fails_when_it_shuts_dow
             let net = lookup(&engine).0.batching(Batching::new(8, 60 * PATIENCE)).wait().unwrap();
             let (answer, answered) = std::sync::mpsc::channel();
             std::thread::spawn(move || {
-                let end = async { if is_graceful { engine.drain(PATIENCE).await } else { engine.shutdown() } };
+                let end = async {
+                    engine.sleep(ms(1)).await;
+                    if is_graceful { engine.drain(PATIENCE).await } else { engine.shutdown() }
+                };
                 let run = net.run().input("ids", ids(1, 1, 0)).into_future();
                 answer.send(engine.block_on(join(run, end)).0.map(drop).map_err(|error| error.kind()))
             });
@@ -183,4 +187,35 @@ fn a_request_that_an_op_blames_is_told_so_alone() {
     let answers = run_together(&engine, &net, &[ids(1, 1, 1), ids(1, 1, -1), ids(1, 1, 2)]);
     let kinds: Vec<_> = answers.iter().map(|answer| answer.as_ref().err().map(|error| error.kind())).collect();
     assert_eq!(kinds, [None, Some(ErrorKind::BadInput), None]);
+}
+
+#[test]
+fn a_queued_batch_outlives_hundreds_of_its_requests() {
+    let (engine, blocked, mut g) = (threads(1), Meeting::default(), Graph::new());
+    let (given, gate) = (g.input::<Tensor>("ids"), blocked.clone());
+    g.map("pairs", given, move |ids| {
+        gate.arrive();
+        gate.wait_for(2);
+        ids.clone()
+    });
+    let net = engine.load(g).max_runs(1).batching(Batching::new(300, 60 * PATIENCE)).wait().unwrap();
+    let start = |rows| {
+        let mut run = net.run().input("ids", ids(rows, 1, 0)).deadline(PATIENCE).into_future();
+        assert!((&mut run).now_or_never().is_none());
+        run
+    };
+    let first = start(300);
+    blocked.wait_for(1);
+    let last = (0..300).map(|_| start(1)).collect::<Vec<_>>().pop().unwrap();
+    blocked.arrive();
+    engine.block_on(join_all([first, last])).into_iter().for_each(|answer| drop(answer.unwrap()));
+}
+
+#[test]
+fn the_halves_of_a_failed_batch_are_not_refused_by_a_full_queue() {
+    let engine = simulation(0).op_cost("Gather", ms(50)).build().unwrap();
+    let net = lookup(&engine).0.max_runs(1).max_queued(1).batching(Batching::new(2, ms(1))).wait().unwrap();
+    let answers = run_together(&engine, &net, &[ids(1, 1, 99), ids(1, 1, 1), ids(2, 1, 2)]);
+    let kinds: Vec<_> = answers.iter().map(|answer| answer.as_ref().err().map(|error| error.kind())).collect();
+    assert_eq!(kinds, [Some(ErrorKind::Op), None, None]);
 }

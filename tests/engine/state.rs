@@ -167,7 +167,15 @@ fn loading_a_net_does_not_reset_the_state_that_it_shares() {
     let count = |net: &ringmail::Net| *net.workspace().value("count").unwrap().get::<u64>().unwrap();
     first.run().wait().unwrap();
     engine.load(counter(100)).workspace(first.workspace()).wait().unwrap().run().wait().unwrap();
+    let mut declares = Graph::new();
+    declares.state("count", 50u64);
+    engine.load(counter(100)).init(declares).workspace(first.workspace()).wait().unwrap();
     assert_eq!(count(&first), 2);
+
+    let mut other = Graph::new();
+    other.state("count", 0u8);
+    let error = engine.load(other).workspace(first.workspace()).wait().unwrap_err();
+    assert_eq!(error.to_string(), "the state `count` is declared as u8, but the workspace has u64");
 
     let mut init = Graph::new();
     init.map("count", (), |()| 7u64);
@@ -183,7 +191,7 @@ fn a_swap_that_does_not_fit_is_refused_whole() {
     let swap = || net.workspace().swap().set("count", 5u64);
     for (swap, message) in [
         (swap().set("wieght", floats(&[0.0; 2])), "the workspace has no `wieght`; the nearest is `weight`; to add one"),
-        (swap().set("weight", floats(&[0.0; 3])), "the new `weight` is float32[3], expected float32[2]; to change"),
+        (swap().set("weight", floats(&[0.0; 3])), "the new `weight` is float32[3], expected float32[2]; if the"),
         (swap().set("log", Tensor::from(vec![0.5f64])), "the new `log` is float64[1], expected float32[0]"),
         (swap().set("weight", vec![0.0f32; 2]), "the new `weight` is alloc::vec::Vec<f32>, expected float32[2]"),
         (swap().set("count", 5i32), "the new `count` is i32, expected u64"),

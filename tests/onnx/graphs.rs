@@ -147,3 +147,14 @@ fn an_input_that_is_bound_to_a_model_is_checked_as_the_model_declares() {
         (ErrorKind::BadInput, "the input `rows` is [2], expected [batch, 2]")
     );
 }
+
+#[test]
+fn an_input_that_is_changed_before_a_model_reads_it_is_not_held_to_its_type() {
+    let (mut g, mut then) = (Graph::new(), Graph::new());
+    let (rows, yes) = (g.input::<Tensor>("rows"), g.state("yes", Tensor::scalar(true)));
+    then.op("Alias").input("fitting").output("rows");
+    g.state("fitting", floats(&[1, 2], &[0.0; 2]));
+    g.branch(yes, then, Graph::new());
+    g.include("model", Graph::from_bytes(add_bias()).unwrap()).bind("x", rows);
+    load(g).run().input("rows", floats(&[2], &[0.0; 2])).wait().unwrap();
+}

@@ -58,6 +58,17 @@ struct Granted {
     may_join: bool,
 }
 
+/// Whether a request that cannot be admitted at once may wait.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Queueing {
+    /// It is refused.
+    Never,
+    /// Unless a limit on the queue is reached.
+    IfRoom,
+    /// Whatever the limits.
+    Always,
+}
+
 /// The places that a request has been admitted to, before it starts.
 pub struct Reservation {
     permits: [Option<Permit>; 3],
@@ -115,15 +126,15 @@ impl LoadedNet {
     }
 
     /// Admits a batch before its members are settled, so that it goes on filling while it is queued.
-    pub async fn reserve(&self, priority: Priority, no_wait: bool) -> Result<Box<Reservation>, Failure> {
-        self.admit(priority, no_wait, Asker::Batcher).await.map(Box::new)
+    pub async fn reserve(&self, priority: Priority, queueing: Queueing) -> Result<Box<Reservation>, Failure> {
+        self.admit(priority, queueing, Asker::Batcher).await.map(Box::new)
     }
 
     /// Takes the workspace's turn, then a place among the net's runs, then one among the engine's.
     ///
     /// In that order, runs that wait for their own net keep no other net out. A run that an op asked for takes only the
     /// turn: the op's own run may hold the last place.
-    async fn admit(&self, priority: Priority, no_wait: bool, asker: Asker) -> Result<Reservation, Failure> {
+    async fn admit(&self, priority: Priority, queueing: Queueing, asker: Asker) -> Result<Reservation, Failure> {
         let asked = self.watcher.note_request();
         let is_nested = asker == Asker::Op;
         let lines = [
@@ -137,8 +148,14 @@ impl LoadedNet {
             *permit = admission.try_enter();
             if permit.is_none() {
                 if waiting.is_none() {
-                    _place_in_queue = self.enter_own_queue()?;
-                    let queue_limit = if no_wait { 0 } else { self.shared.config.max_queued };
+                    let queue_limit = match queueing {
+                        Queueing::Never => 0,
+                        Queueing::IfRoom => {
+                            _place_in_queue = self.enter_own_queue()?;
+                            self.shared.config.max_queued
+                        }
+                        Queueing::Always => usize::MAX,
+                    };
                     waiting = Some(Waiting::new(&self.shared, asker.is_accepted(), Some(queue_limit))?);
                 }
                 *permit = Some(admission.enter(priority, share).await?);
@@ -170,9 +187,10 @@ impl LoadedNet {
             _ => Asker::Caller,
         };
         let own_workers = (is_nested && request.caller_blocks).then(|| Workers::stand_in(&shared.clock)).transpose()?;
+        let queueing = if request.no_wait { Queueing::Never } else { Queueing::IfRoom };
         let Reservation { permits, waiting, asked } = match request.reservation.take() {
             Some(reservation) => *reservation,
-            None => self.admit(request.priority, request.no_wait, asker).await?,
+            None => self.admit(request.priority, queueing, asker).await?,
         };
         if request.inputs.iter().any(|input| !device_of(input).is_cpu()) {
             Box::pin(self.fetch_inputs(&mut request.inputs)).await?;

@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 
 pub(crate) use launch::Admitted;
 use launch::Audited;
-pub use launch::Reservation;
+pub use launch::{Queueing, Reservation};
 pub use request::{Callback, LoadOptions, RunRequest};
 use ringmail_devices::{Failure, Value};
 use ringmail_graph::Plan;
