@@ -155,4 +155,9 @@ fn an_op_cannot_be_made_to_keep_a_record_of_each_of_too_many_things() {
     assert_fails(run_under(Limits::new(), &parts), "1000000000 parts would take");
     let bins = "op { type: 'RoIAlign' input: ['x', 'r'] output: 'y' arg { name: 'pooled_h' i: 100000000 } }";
     assert_fails(run_under(Limits::new(), &(fill("x", "[1, 1, 1, 1]") + &fill("r", "[1, 4]") + bins)), "at most 4096");
+    let samples = bins.replace("pooled_h' i: 100000000", "sampling_ratio' i: 65536");
+    assert_fails(
+        run_under(Limits::new(), &(fill("x", "[1, 1, 1, 1]") + &fill("r", "[1, 4]") + &samples)),
+        "at most 1024",
+    );
 }

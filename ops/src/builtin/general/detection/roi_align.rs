@@ -18,7 +18,8 @@ use crate::{ArgKind, Inputs, Op, OpContext, OpError, OpResult, OpSpec, Registry,
 const LANES: usize = 32;
 /// Along one axis. Each has a list of its own, which takes far more memory than its output.
 const MOST_BINS: usize = 4096;
-const MOST_SAMPLES: i64 = 1 << 16;
+/// For a bin, along one axis. Models use a few, and each takes time and memory however small the image is.
+const MOST_SAMPLES: i64 = 1024;
 
 pub(super) fn register(registry: &mut Registry) {
     let schema = Schema::new(2..=3, 1..=1)
@@ -57,15 +58,10 @@ fn taps(start: f32, size: f32, samples: usize, len: usize, each: bool) -> Taps {
     let step = f64::from(size) / samples as f64;
     let first = if step > 0.0 { ((-2.0 - f64::from(start)) / step - 1.0) as usize } else { 0 };
     let reach = if step > 0.0 { (((len + 3) as f64 / step) as usize).saturating_add(3) } else { samples };
-    let mut inside = 0;
     for sample in (first..samples).take(reach) {
         let position = start + (sample as f32 + 0.5) * size / samples as f32;
         if !(-1.0..=len as f32).contains(&position) {
             continue;
-        }
-        inside += 1;
-        if each && taps.len() > 4 * len + 1024 {
-            taps = extremes(taps);
         }
         let position = position.clamp(0.0, last as f32);
         let below = (position as usize).min(last);
@@ -78,16 +74,15 @@ fn taps(start: f32, size: f32, samples: usize, len: usize, each: bool) -> Taps {
             }
         }
     }
-    if each && inside < samples {
+    if each && taps.len() / 2 < samples {
         taps.push((0, 0.0));
     }
-    if each && taps.spilled() { extremes(taps) } else { taps }
-}
-
-/// A pixel's largest product is with its least or its greatest weight, so work and memory are bounded by the image.
-fn extremes(mut taps: Taps) -> Taps {
-    taps.sort_unstable_by(|a, b| a.0.cmp(&b.0).then(a.1.total_cmp(&b.1)));
-    taps.chunk_by(|a, b| a.0 == b.0).flat_map(|pixel| [pixel[0], pixel[pixel.len() - 1]]).collect()
+    if each && taps.spilled() {
+        // A pixel's largest product is with its least or its greatest weight, so the work is bounded by the image.
+        taps.sort_unstable_by(|a, b| a.0.cmp(&b.0).then(a.1.total_cmp(&b.1)));
+        return taps.chunk_by(|a, b| a.0 == b.0).flat_map(|pixel| [pixel[0], pixel[pixel.len() - 1]]).collect();
+    }
+    taps
 }
 
 impl RoIAlign {
