@@ -1,13 +1,21 @@
 //! What the lookout's thread does at each tick: it takes walks that are held up, and hands out spare seats.
 
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 
 use super::walk::Seen;
 use super::{Shared, Work, another_count, contain};
 
+/// What a seat shows of whether it is computing or blocked.
+#[derive(Default)]
+pub(super) struct Pulse {
+    /// Goes up as it gets on with brief work.
+    pub beats: AtomicU32,
+    pub is_in_pieces: AtomicBool,
+}
+
 impl<W: Work> Shared<W> {
     pub(super) fn keep_watch(&self) {
-        let (mut walks, mut beats) = (vec![Seen::default(); self.trails.len()], vec![0; self.beats.len()]);
+        let (mut walks, mut beats) = (vec![Seen::default(); self.trails.len()], vec![0; self.pulses.len()]);
         self.lookout.keep_watch(
             || self.take_overdue_walks(&mut walks) | self.hand_out_spare_seat(&mut beats),
             || self.trails.iter().any(|trail| trail.is_open()) || (self.spare_seats > 0 && self.has_work()),
@@ -32,10 +40,16 @@ impl<W: Work> Shared<W> {
 
     /// Wakes a worker if work waits while fewer than a worker per core have got anywhere. Returns whether any has.
     fn hand_out_spare_seat(&self, seen: &mut [u32]) -> bool {
-        let beats = self.beats.iter().map(|beats| beats.load(Ordering::Relaxed));
-        let moving =
-            beats.zip(seen).map(|(beats, seen)| usize::from(std::mem::replace(seen, beats) != beats)).sum::<usize>();
-        if self.spare_seats > 0 && moving + self.spare_seats < self.beats.len() && self.has_work() {
+        let (mut moving, mut computing) = (0, 0);
+        for (pulse, seen) in self.pulses.iter().zip(seen) {
+            let beats = pulse.beats.load(Ordering::Relaxed);
+            let has_moved = std::mem::replace(seen, beats) != beats;
+            moving += usize::from(has_moved);
+            computing += usize::from(has_moved || pulse.is_in_pieces.load(Ordering::Relaxed));
+        }
+        // A long piece is no reason to wake a helper for the next. Queued work must start even if pieces block.
+        let cores = self.pulses.len() - self.spare_seats;
+        if self.spare_seats > 0 && (moving < cores && self.has_queued_work() || computing < cores && self.has_work()) {
             self.seats.published(0);
         }
         self.spare_seats > 0 && moving > 0

@@ -10,11 +10,11 @@ mod walk;
 mod worker;
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicU32;
 use std::thread::JoinHandle;
 
 use crossbeam_deque::{Injector, Stealer};
 use crossbeam_utils::CachePadded;
+use lookout::Pulse;
 use parking_lot::Mutex;
 use seats::Seats;
 use split::Split;
@@ -71,8 +71,7 @@ struct Shared<W: Work> {
     stealers: Vec<Stealer<Job<W>>>,
     splits: Vec<CachePadded<Split>>,
     trails: Vec<CachePadded<Trail>>,
-    /// By seat, a count that goes up as it gets on with brief work.
-    beats: Vec<CachePadded<AtomicU32>>,
+    pulses: Vec<CachePadded<Pulse>>,
     lookout: Lookout,
     /// How many more seats there are than cores.
     spare_seats: usize,
@@ -119,7 +118,7 @@ impl<W: Work> Pool<W> {
             stealers: seats.iter().map(|seat| seat.queue.stealer()).collect(),
             splits: seats.iter().map(|_| CachePadded::default()).collect(),
             trails: seats.iter().map(|_| CachePadded::default()).collect(),
-            beats: seats.iter().map(|_| CachePadded::default()).collect(),
+            pulses: seats.iter().map(|_| CachePadded::default()).collect(),
             lookout: Lookout::default(),
             spare_seats: workers.saturating_sub(cores),
             seats: CachePadded::new(Seats::new(seats)),
@@ -208,10 +207,12 @@ impl<W: Work> Shared<W> {
         self.injected.iter().any(|lane| !lane.is_empty()) || !self.chores.is_empty()
     }
 
+    fn has_queued_work(&self) -> bool {
+        self.has_outside_work() || self.stealers.iter().any(|stealer| !stealer.is_empty())
+    }
+
     fn has_work(&self) -> bool {
-        self.has_outside_work()
-            || self.stealers.iter().any(|stealer| !stealer.is_empty())
-            || self.splits.iter().any(|split| split.is_open(None))
+        self.has_queued_work() || self.splits.iter().any(|split| split.is_open(None))
     }
 
     /// Calls `wake` with the number of seats that it must leave free.

@@ -119,17 +119,24 @@ impl<'a, W: Work> Worker<'a, W> {
 
     #[inline]
     fn beat(&self) {
-        let beats = &self.shared.beats[self.seat.index];
+        let beats = &self.shared.pulses[self.seat.index].beats;
         beats.store(beats.load(Ordering::Relaxed).wrapping_add(1), Ordering::Relaxed);
     }
 
     fn work_on_pieces(&self, owner: usize) {
+        let is_in_pieces = &self.shared.pulses[self.seat.index].is_in_pieces;
+        is_in_pieces.store(true, Ordering::Relaxed);
         self.shared.splits[owner].work_on(owner == self.seat.index, || self.beat());
+        is_in_pieces.store(false, Ordering::Relaxed);
     }
 
-    /// The number of seats.
-    pub fn threads(&self) -> usize {
+    fn seats(&self) -> usize {
         self.shared.stealers.len()
+    }
+
+    /// How many workers can compute at once: the seats, or the cores if those are fewer.
+    pub fn threads(&self) -> usize {
+        self.seats() - self.shared.spare_seats
     }
 
     /// The number of this seat.
@@ -142,7 +149,7 @@ impl<'a, W: Work> Worker<'a, W> {
     pub fn split(&self, count: usize, piece: &(dyn Fn(usize) + Sync)) {
         match u32::try_from(count) {
             // SAFETY: this worker holds the seat. It is not `Sync`, so no piece can call back in here.
-            Ok(count) if self.threads() > 1 => unsafe {
+            Ok(count) if self.seats() > 1 => unsafe {
                 self.shared.splits[self.seat.index].run(self.current.get().addr(), count, piece, || {
                     self.shared.wake_for(|| true, |spare| self.shared.seats.published(spare));
                     self.work_on_pieces(self.seat.index);
@@ -156,7 +163,7 @@ impl<'a, W: Work> Worker<'a, W> {
     /// [`Work::take_over`].
     #[inline]
     pub fn begin_walk(&self, position: u32, expected: Duration, may_be_taken: bool) -> Walk<'_> {
-        let lookout = (may_be_taken && self.threads() > 1).then_some(&self.shared.lookout);
+        let lookout = (may_be_taken && self.seats() > 1).then_some(&self.shared.lookout);
         self.shared.trails[self.seat.index].begin(self.current.get().cast(), position, expected, lookout)
     }
 
@@ -205,7 +212,7 @@ impl<'a, W: Work> Worker<'a, W> {
     }
 
     fn others(&self) -> impl Iterator<Item = usize> {
-        (self.seat.index + 1..self.threads()).chain(0..self.seat.index)
+        (self.seat.index + 1..self.seats()).chain(0..self.seat.index)
     }
 
     fn steal(&self) -> Option<Found<W>> {
