@@ -4,13 +4,13 @@ use std::ops::Range;
 
 use rten_simd::SimdUnaryOp;
 
-use super::gate::exp;
 use super::image::transpose;
 use super::matmul::multiply_block;
+use super::softmax::{exponentiate, largest_of, scale};
 use super::team::{SharedOut, Team, even_part};
 use super::tile::PANEL;
 use crate::OpResult;
-use crate::simd::{Level, MAX_LANES, Vector, dispatch, prefetch};
+use crate::simd::{Level, Vector, dispatch, prefetch};
 
 /// The queries whose scores are held at once.
 const BLOCK_ROWS: usize = 48;
@@ -261,49 +261,4 @@ fn pack(from: &[f32], [by_row, by_column]: [usize; 2], [rows, columns]: [usize; 
             }
         }
     }
-}
-
-#[inline(always)]
-fn scale<V: Vector>(values: &mut [f32], factor: f32) {
-    let mut vectors = values.chunks_exact_mut(V::LANES);
-    for values in &mut vectors {
-        (V::read(values) * V::splat(factor)).write(values);
-    }
-    vectors.into_remainder().iter_mut().for_each(|value| *value *= factor);
-}
-
-/// The row is a whole number of panels long.
-#[inline(always)]
-fn largest_of<V: Vector>(row: &[f32]) -> f32 {
-    let mut largest = V::splat(f32::NEG_INFINITY);
-    for scores in row.chunks_exact(V::LANES) {
-        largest = largest.at_least(V::read(scores));
-    }
-    let mut lanes = [0.0; MAX_LANES];
-    largest.write(&mut lanes);
-    lanes[1..V::LANES].iter().fold(lanes[0], |largest, &lane| if lane > largest { lane } else { largest })
-}
-
-/// Replaces each score by `exp(score - largest)`, and returns their sum. The row is a whole number of panels long.
-#[inline(always)]
-fn exponentiate<V: Vector>(row: &mut [f32], largest: f32) -> f32 {
-    let (mut sum, largest) = (V::splat(0.0), V::splat(largest));
-    let mut groups = row.chunks_exact_mut(4 * V::LANES);
-    for group in &mut groups {
-        let mut scores = [largest; 4];
-        for (number, score) in scores.iter_mut().enumerate() {
-            *score = V::read(&group[number * V::LANES..]) - largest;
-        }
-        let powers = exp(scores);
-        for (number, power) in powers.into_iter().enumerate() {
-            power.write(&mut group[number * V::LANES..]);
-        }
-        sum = sum + ((powers[0] + powers[1]) + (powers[2] + powers[3]));
-    }
-    for scores in groups.into_remainder().chunks_exact_mut(V::LANES) {
-        let [power] = exp([V::read(scores) - largest]);
-        power.write(scores);
-        sum = sum + power;
-    }
-    sum.sum()
 }

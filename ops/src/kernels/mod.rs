@@ -18,6 +18,7 @@ pub(crate) mod norm;
 pub(crate) mod pointwise;
 pub(crate) mod rows;
 pub(crate) mod slide;
+pub(crate) mod softmax;
 pub(crate) mod team;
 mod tile;
 pub(crate) mod window;

@@ -1,7 +1,5 @@
 //! Kernels in which an output depends on one input element, or on one row. Each can work in place.
 
-use rten_simd::SimdOp;
-
 use super::team::{RowWork, Team};
 use crate::simd::{Vector, dispatch};
 
@@ -65,14 +63,6 @@ pub(crate) enum Function {
 #[inline(always)]
 fn leak(value: &mut f32, slope: f32) {
     *value = if *value < 0.0 { *value * slope } else { *value };
-}
-
-pub(crate) fn softmax(team: Team<'_>, row_len: usize, pass: Pass<'_>) {
-    pass.change_rows(team, row_len, 2 * row_len + 50, &|_, rows| {
-        for row in rows.chunks_mut(row_len) {
-            rten_vecmath::Softmax::new_mut(row).dispatch();
-        }
-    });
 }
 
 /// Multiplies negative values by their channel's slope. A channel lasts for `run` elements.

@@ -3,7 +3,8 @@
 use rten_simd::SimdOp;
 
 use super::image::transpose_each;
-use super::pointwise::{Pass, softmax};
+use super::pointwise::Pass;
+use super::softmax::softmax;
 use super::team::{SharedOut, Team};
 use crate::OpResult;
 use crate::simd::{Vector, dispatch};

@@ -8,7 +8,8 @@ use super::images::{Images, Order};
 use super::map_first;
 use crate::builtin::general::Unary;
 use crate::builtin::general::checks::{bad_shape, product, resolve_axis};
-use crate::kernels::pointwise::{Clamp, Function, leak_by_channel, softmax};
+use crate::kernels::pointwise::{Clamp, Function, leak_by_channel};
+use crate::kernels::softmax::softmax;
 use crate::kernels::team::Team;
 use crate::{ArgKind, GpuContext, Inputs, Op, OpContext, OpResult, Registry, Schema, ShapeContext, cuda};
 

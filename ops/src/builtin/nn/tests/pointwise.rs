@@ -44,6 +44,16 @@ fn softmax_normalises_all_dimensions_from_its_axis() {
 }
 
 #[test]
+fn softmax_takes_rows_of_any_length_and_gives_masked_scores_nothing() {
+    for len in 1..70 {
+        let score = |column: usize| if column % 3 == 1 { f64::NEG_INFINITY } else { (column * 5 % 11) as f64 - 200.0 };
+        let total: f64 = (0..len).map(|column| (score(column) + 200.0).exp()).sum();
+        let x = tabulate(&[2, len], |index| score(index[1]));
+        check("Softmax", &[], &[x], &[tabulate(&[2, len], |index| (score(index[1]) + 200.0).exp() / total)]);
+    }
+}
+
+#[test]
 fn steps_for_each_channel_match_their_formulas_in_both_orders() {
     let mut dice = Dice::new(0);
     for (shape, nhwc) in SHAPES.into_iter().flat_map(|shape| [(shape, false), (shape, true)]) {
