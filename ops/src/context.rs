@@ -181,7 +181,7 @@ impl OpContext<'_> {
         self.pending |= UNUSUAL;
     }
 
-    /// How many threads may work on the pieces of this op.
+    /// How many threads can compute the pieces of this op at once: the workers, or the cores if those are fewer.
     pub fn threads(&self) -> usize {
         self.host.threads()
     }

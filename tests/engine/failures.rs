@@ -214,5 +214,10 @@ fn an_output_that_panics_as_a_failed_run_drops_it_harms_nothing() {
     g.op("Spin").arg("fail", 1).after(bomb).output("later");
     let net = engine.load(g).outputs(["bomb", "later"]).wait().unwrap();
     (0..3).for_each(|_| assert_eq!(net.run().wait().unwrap_err().kind(), ErrorKind::Op));
-    assert_eq!(engine.runs_in_flight(), 0);
+    // A failed run is answered before it has drained.
+    let start = std::time::Instant::now();
+    while engine.runs_in_flight() > 0 {
+        assert!(start.elapsed() < PATIENCE, "a run never drained");
+        std::thread::yield_now();
+    }
 }

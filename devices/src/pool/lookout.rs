@@ -5,6 +5,9 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use super::walk::Seen;
 use super::{Shared, Work, another_count, contain};
 
+/// A piece that has lasted this many ticks is taken to be blocked.
+const LONGEST_PIECE: u32 = 20;
+
 /// What a seat shows of whether it is computing or blocked.
 #[derive(Default)]
 pub(super) struct Pulse {
@@ -15,7 +18,7 @@ pub(super) struct Pulse {
 
 impl<W: Work> Shared<W> {
     pub(super) fn keep_watch(&self) {
-        let (mut walks, mut beats) = (vec![Seen::default(); self.trails.len()], vec![0; self.pulses.len()]);
+        let (mut walks, mut beats) = (vec![Seen::default(); self.trails.len()], vec![(0, 0); self.pulses.len()]);
         self.lookout.keep_watch(
             || self.take_overdue_walks(&mut walks) | self.hand_out_spare_seat(&mut beats),
             || self.trails.iter().any(|trail| trail.is_open()) || (self.spare_seats > 0 && self.has_work()),
@@ -39,15 +42,18 @@ impl<W: Work> Shared<W> {
     }
 
     /// Wakes a worker if work waits while fewer than a worker per core have got anywhere. Returns whether any has.
-    fn hand_out_spare_seat(&self, seen: &mut [u32]) -> bool {
+    ///
+    /// `seen` has each seat's last count of beats, and for how many ticks it has stood still.
+    fn hand_out_spare_seat(&self, seen: &mut [(u32, u32)]) -> bool {
         let (mut moving, mut computing) = (0, 0);
-        for (pulse, seen) in self.pulses.iter().zip(seen) {
+        for (pulse, (last, still)) in self.pulses.iter().zip(seen) {
             let beats = pulse.beats.load(Ordering::Relaxed);
-            let has_moved = std::mem::replace(seen, beats) != beats;
+            let has_moved = std::mem::replace(last, beats) != beats;
+            *still = if has_moved { 0 } else { still.saturating_add(1) };
             moving += usize::from(has_moved);
-            computing += usize::from(has_moved || pulse.is_in_pieces.load(Ordering::Relaxed));
+            computing += usize::from(has_moved || *still < LONGEST_PIECE && pulse.is_in_pieces.load(Ordering::Relaxed));
         }
-        // A long piece is no reason to wake a helper for the next. Queued work must start even if pieces block.
+        // Pieces of some milliseconds are usual, and a further helper would only take turns with those at work.
         let cores = self.pulses.len() - self.spare_seats;
         if self.spare_seats > 0 && (moving < cores && self.has_queued_work() || computing < cores && self.has_work()) {
             self.seats.published(0);
