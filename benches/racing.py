@@ -51,6 +51,14 @@ def bench(args: argparse.Namespace, *flags: object, workers: int = THREADS) -> C
     return Contestant([args.bin, "bench", *flags, "--workers", workers, "--seconds", args.seconds, "--json"])
 
 
+def built(*target: str) -> Path:
+    """Builds an example or a benchmark of the library, and gives the program."""
+    command = ["cargo", "build", "--release", "--message-format=json-render-diagnostics", *target]
+    messages = subprocess.check_output(command, cwd=Path(__file__).parent, text=True).splitlines()
+    programs = [json.loads(message).get("executable") for message in messages]
+    return next(Path(program) for program in programs if program and Path(program).name.startswith(target[-1]))
+
+
 def race(name: str, contestants: Sequence[Contestant], rounds: int) -> None:
     for number in range(rounds):
         print(f"{name}: round {number + 1} of {rounds}", file=sys.stderr)

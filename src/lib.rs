@@ -46,6 +46,7 @@
 #![warn(missing_debug_implementations)]
 
 mod batch;
+mod call;
 mod checkpoint;
 mod cluster;
 mod cost_profile;
@@ -74,6 +75,7 @@ pub mod trace;
 mod workspace;
 
 pub use batch::Batching;
+pub use call::{Call, ForEach, Once};
 pub use cluster::Worker;
 pub use cost_profile::CostProfile;
 pub use engine::{Engine, EngineBuilder};

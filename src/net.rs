@@ -85,8 +85,8 @@ impl Net {
     /// Begins a run. Give it its inputs, then `.await` it or `.wait()`.
     #[inline]
     pub fn run(&self) -> Run<'_> {
-        let request =
-            RunRequest { inputs: vec![Value::UNSET; self.0.loaded.first_plan().inputs.len()], ..RunRequest::default() };
+        let inputs = vec![Value::UNSET; self.0.loaded.first_plan().inputs.len()];
+        let request = RunRequest { inputs, priority: ringmail_actors::inherited_priority(), ..RunRequest::default() };
         Run { net: self, session: None, request, mistake: None }
     }
 
@@ -159,6 +159,14 @@ impl Net {
     #[inline]
     fn outputs(&self, values: Result<Vec<Value>, Failure>) -> Result<Outputs> {
         Ok(Outputs::new(self.0.output_names.clone(), values.map_err(Error::from_failure)?))
+    }
+
+    pub(crate) fn most_batched_rows(&self) -> usize {
+        self.0.batcher.as_ref().map_or(1, |batcher| batcher.max_rows())
+    }
+
+    pub(crate) fn check_input_name(&self, name: &str) -> Result<()> {
+        if self.0.inputs.contains_key(name) { Ok(()) } else { Err(self.unknown_input(name)) }
     }
 
     fn unknown_input(&self, name: &str) -> Error {
@@ -250,6 +258,8 @@ impl Run<'_> {
     }
 
     /// Sets the run's place in the queue. Runs that write one workspace, or are of one session, keep their order all the same.
+    ///
+    /// A run that an op starts has the priority of the op's own run, unless it is given one.
     pub fn priority(mut self, priority: Priority) -> Self {
         self.request.priority = priority;
         self

@@ -248,6 +248,9 @@ pub struct ReportFlags {
     /// Settings, of which the limit on a file's size counts here
     #[arg(long, value_name = "FILE")]
     pub config: Option<PathBuf>,
+    /// The net to report on, as the report lists it [default: the outermost]
+    #[arg(long, value_name = "NAME")]
+    pub net: Option<String>,
     /// The run to report on, by its number [default: the slowest]
     #[arg(long, value_name = "N")]
     pub run: Option<u64>,

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::io::{self, Write};
 use std::time::Duration;
 
-use ringmail::trace::{Gap, OpGroup, PathStep, Report, Trace, TracedRun};
+use ringmail::trace::{Gap, NetOverview, OpGroup, PathPart, PathStep, Report, Trace, TracedRun};
 
 use crate::failure::{Outcome, failed, refused};
 use crate::flags::ReportFlags;
@@ -20,7 +20,8 @@ pub fn report(flags: &ReportFlags, out: &mut impl Write) -> Outcome {
     check_apart(&[("--html", flags.html.as_deref())], flags.config.iter().chain([&flags.trace]))?;
     let limits = read_settings(flags.config.as_deref())?.limits();
     let trace = Trace::open_with_limits(&flags.trace, &limits).map_err(refused)?;
-    let run = choose(&trace, flags.run).map_err(|why| refused(format!("{}: {why}", flags.trace.display())))?;
+    let run = choose(&trace, flags.net.as_deref(), flags.run)
+        .map_err(|why| refused(format!("{}: {why}", flags.trace.display())))?;
     if let Some(path) = &flags.html {
         trace.save_html(&run, path).map_err(failed)?;
     }
@@ -33,13 +34,18 @@ pub fn report(flags: &ReportFlags, out: &mut impl Write) -> Outcome {
     Ok(())
 }
 
-fn choose(trace: &Trace, number: Option<u64>) -> Result<TracedRun, String> {
+fn choose(trace: &Trace, net: Option<&str>, number: Option<u64>) -> Result<TracedRun, String> {
     let slowest = trace.slowest().map_err(|error| error.to_string())?;
-    let Some(number) = number else { return Ok(slowest) };
-    trace.runs().filter(|run| run.number() == number).max_by_key(TracedRun::makespan).ok_or_else(|| {
-        let nearest = trace.runs().min_by_key(|run| run.number().abs_diff(number)).unwrap_or(slowest);
-        format!("the trace has no run {number}; the nearest is {}", nearest.number())
-    })
+    let runs = match net {
+        Some(net) => trace.runs_of(net).map_err(|error| error.to_string())?,
+        None => trace.runs().filter(|run| run.is_inner() == slowest.is_inner()).collect(),
+    };
+    let distance = |run: &TracedRun| number.map_or(0, |number| run.number().abs_diff(number));
+    let run = runs.into_iter().max_by_key(|run| (Reverse(distance(run)), run.makespan())).unwrap_or(slowest);
+    match number.filter(|&number| number != run.number()) {
+        Some(number) => Err(format!("the trace has no run {number}; the nearest is {}", run.number())),
+        None => Ok(run),
+    }
 }
 
 /// "250 ms" or "1.234 µs".
@@ -50,15 +56,27 @@ fn time(time: Duration) -> String {
 }
 
 fn causes(gap: &Gap) -> String {
-    let Gap { admission, copy, busy_device, dependency, .. } = *gap;
-    let all = [("admission", admission), ("copy", copy), ("busy device", busy_device), ("dependency", dependency)];
+    let Gap { batch, admission, copy, busy_device, dependency, .. } = *gap;
+    let all = [
+        ("batch", batch),
+        ("admission", admission),
+        ("copy", copy),
+        ("busy device", busy_device),
+        ("dependency", dependency),
+    ];
     let present = all.into_iter().filter(|(_, length)| !length.is_zero());
     present.map(|(cause, length)| format!("{cause} {}", time(length))).collect::<Vec<_>>().join(", ")
 }
 
 fn write_text(out: &mut impl Write, report: &Report, shown: usize) -> io::Result<()> {
     write_summary(out, report)?;
-    write_path(out, &report.path, shown)?;
+    let has_several_nets = report.trace.nets.len() > 1;
+    if has_several_nets {
+        let part = |it: &PathPart| [it.net.clone(), it.device.to_string(), time(it.working), causes(&it.gap)];
+        let headings = ["net", "device", "in ops", "before them"];
+        write_section(out, "Critical path by net and device", headings, report.parts.iter().map(part), usize::MAX)?;
+    }
+    write_path(out, &report.path, has_several_nets, shown)?;
 
     let group = |group: &OpGroup| [group.name.clone(), group.count.to_string(), time(group.total), time(group.on_path)];
     for (key, groups) in [("op type", &report.op_types), ("shard", &report.shards)] {
@@ -69,6 +87,11 @@ fn write_text(out: &mut impl Write, report: &Report, shown: usize) -> io::Result
         [load.device.to_string(), time(load.busy), time(load.copying), format!("{:.0}%", load.load * 100.0)]
     });
     write_section(out, "Devices", ["device", "busy", "copying", "load"], devices, usize::MAX)?;
+    if has_several_nets {
+        let net =
+            |it: &NetOverview| [it.name.clone(), it.runs.to_string(), it.failed_runs.to_string(), time(it.median)];
+        write_section(out, "Nets", ["net", "runs", "failed", "median"], report.trace.nets.iter().map(net), usize::MAX)?;
+    }
     let index = |op: Option<usize>| op.map(|op| op.to_string()).unwrap_or_default();
     let reused = report.reused_names.iter();
     let reused = reused.map(|wait| [wait.blob.clone(), index(wait.op), index(wait.waited_for), time(wait.delay)]);
@@ -86,7 +109,11 @@ fn write_summary(out: &mut impl Write, report: &Report) -> io::Result<()> {
     }
     if whole.runs > 1 {
         let (runs, failed_runs, median) = (whole.runs, whole.failed_runs, time(whole.median));
-        writeln!(out, "The trace has {runs} runs, with a median of {median}; {failed_runs} failed.")?;
+        let about = match whole.nets.len() {
+            1 => format!(", with a median of {median}"),
+            nets => format!(" of {nets} nets"),
+        };
+        writeln!(out, "The trace has {runs} runs{about}; {failed_runs} failed.")?;
     }
     if whole.dropped_events > 0 {
         writeln!(out, "The tracer dropped {} events of other runs.", whole.dropped_events)?;
@@ -102,12 +129,13 @@ fn write_summary(out: &mut impl Write, report: &Report) -> io::Result<()> {
 }
 
 /// Of a long path it shows the steps that took the longest, gaps included, still in order.
-fn write_path(out: &mut impl Write, path: &[PathStep], shown: usize) -> io::Result<()> {
+fn write_path(out: &mut impl Write, path: &[PathStep], names_nets: bool, shown: usize) -> io::Result<()> {
     let mut steps: Vec<_> = path.iter().enumerate().collect();
     steps.sort_by_key(|(_, step)| Reverse(step.duration + step.gap.total()));
     steps[..shown.min(path.len())].sort_by_key(|&(place, _)| place);
     let rows = steps.into_iter().map(|(_, step)| {
         let ops = step.ops.iter().map(usize::to_string).collect::<Vec<_>>().join(",");
+        let ops = if names_nets { format!("{} run {}: {ops}", step.net, step.run) } else { ops };
         let reuse = step.reused_name.iter().map(|name| format!("held by the reused name `{name}`"));
         let notes: Vec<_> = [causes(&step.gap)].into_iter().chain(reuse).filter(|note| !note.is_empty()).collect();
         let (device, start, duration) = (step.device.to_string(), time(step.start), time(step.duration));

@@ -47,9 +47,19 @@ pub struct Interpreter<'a> {
     pub registry: &'a Registry,
     /// Waits for an op that finishes later.
     pub wait: &'a dyn Fn(Later) -> OpResult<Vec<Value>>,
+    /// Gives the outputs of an op that must not be run again.
+    pub known: &'a Known<'a>,
 }
 
-impl Interpreter<'_> {
+/// It is given the seed of a run, a branch or a turn, the index of an op in that, and the op's inputs.
+pub type Known<'a> = dyn Fn(u64, u32, &[Value]) -> Option<OpResult<Vec<Value>>> + 'a;
+
+impl<'a> Interpreter<'a> {
+    /// One that runs every op.
+    pub fn new(registry: &'a Registry, wait: &'a dyn Fn(Later) -> OpResult<Vec<Value>>) -> Interpreter<'a> {
+        Interpreter { registry, wait, known: &|_, _, _| None }
+    }
+
     /// Runs `net` over `blobs`, which it changes as it goes.
     pub fn run(&self, net: &Net, blobs: &mut Blobs, run_seed: u64) -> Result<(), Failure> {
         let mut widened = Vec::new();
@@ -74,7 +84,7 @@ impl Interpreter<'_> {
         let host = SerialHost::new(ringmail_devices::BufferPool::new(0), run_seed, std::time::Duration::ZERO);
         for (index, def) in net.ops.iter().enumerate() {
             let locate = |failure: Failure| failure.within(def.label(index)).at_op(index);
-            let taken = exec::contain_panic(|| self.run_op(def, index as u32, blobs, &host))
+            let taken = exec::contain_panic(|| self.run_op(def, index as u32, blobs, &host, run_seed))
                 .map_err(|error| locate(Failure::new(error.kind(), error.describe(&def.inputs))))?;
             if let Some(branch) = taken {
                 with_room(|| self.run(branch, blobs, branch_seed(run_seed, index as u32))).map_err(locate)?;
@@ -108,16 +118,18 @@ impl Interpreter<'_> {
         index: u32,
         blobs: &mut Blobs,
         host: &SerialHost,
+        run_seed: u64,
     ) -> OpResult<Option<&'n Net>> {
         if let OpKind::If(branches) = &def.kind {
             return Ok(Some(&branches[branch_taken(&read(def, 0, blobs)?)?]));
         }
         let Some((op, _)) = create_op(def, self.registry)? else { return Ok(None) };
         let inputs = read_all(def, blobs)?;
-        let outputs = match exec::start(op.as_ref(), index, &inputs, def.outputs.len(), host)? {
-            Started::Done(outputs) => outputs,
-            Started::Later(later) => (self.wait)(later)?,
+        let run = || match exec::start(op.as_ref(), index, &inputs, def.outputs.len(), host)? {
+            Started::Done(outputs) => Ok(outputs),
+            Started::Later(later) => (self.wait)(later),
         };
+        let outputs = (self.known)(run_seed, index, &inputs).unwrap_or_else(run)?;
         for (position, (name, value)) in def.outputs.iter().zip(outputs).enumerate() {
             if op.writes_output(position) {
                 blobs.insert(name.to_string(), value);

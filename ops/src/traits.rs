@@ -3,12 +3,15 @@
 use std::fmt::Debug;
 use std::ops::Range;
 
-use ringmail_devices::DType;
+use ringmail_devices::{DType, Shape};
+use smallvec::SmallVec;
 
+use crate::context::Inputs;
 pub use crate::cpu::blocks::stored::Blocks;
 pub use crate::cpu::dense::gate::{Curve, Gate};
 pub use crate::cpu::dense::pointwise::Clamp;
 pub use crate::cpu::elementwise::pairwise::BinaryFunction;
+use crate::cpu::elementwise::strided::Strided;
 pub use crate::cpu::elementwise::unary::UnaryFunction;
 pub use crate::images::{Conv, Order, Pool};
 pub use crate::permutation::Permutation;
@@ -28,12 +31,50 @@ pub struct Traits<'a> {
     pub writes_outputs_together: bool,
     /// Whether it only picks rows of input 0, which may then stay packed or in 16 bits.
     pub picks_rows: bool,
+    /// Whether it works on each row by itself.
+    pub by_rows: ByRows,
+    /// For `Reshape`, what it is asked for.
+    pub new_shape: Option<NewShape<'a>>,
+    /// For a slice or a split, how it cuts images that have their channels last.
+    pub cuts: Option<&'a dyn Cuts>,
     /// For an op that packs weights, what tells its way of packing from others.
     pub packing: Option<&'a dyn Debug>,
     /// Whether it does something else in each run, even on the same inputs, so that a GPU must not replay it.
     pub differs_by_run: bool,
     /// What it carries, if it is at the edge of a host's part of a net.
     pub crossing: Option<Crossing<'a>>,
+}
+
+/// How an op works on **rows**, which lie along the last axis. If on each by itself, several tensors' rows can go through it at once.
+#[derive(Clone, Copy, Debug, Default)]
+pub enum ByRows {
+    /// Nothing is promised.
+    #[default]
+    No,
+    /// It does if this axis is the last. Its inputs broadcast.
+    Along(i64),
+    /// It multiplies input 0 by `count` constant matrices. The first has its bias in input `bias`, and each other `step` inputs
+    /// later. A bias is followed by a residual, and both broadcast.
+    #[expect(missing_docs, reason = "see above")]
+    Products { bias: usize, step: usize, count: usize },
+}
+
+/// The arguments of `Reshape`.
+#[derive(Clone, Copy, Debug)]
+pub struct NewShape<'a> {
+    /// The dimensions, unless input 1 holds them.
+    pub wanted: Option<&'a [i64]>,
+    /// Whether a 0 is a size.
+    pub allow_zero: Option<bool>,
+}
+
+/// The shape of each output, and where its elements lie in input 0.
+pub type Parts = SmallVec<[(Shape, Strided); 2]>;
+
+/// An op whose outputs are parts of input 0, with all its axes.
+pub trait Cuts {
+    /// The parts, if input 0 has its channels last. It is `None` if the op would fail or a part is empty.
+    fn parts_of_images(&self, inputs: &Inputs<'_>) -> Option<Parts>;
 }
 
 /// The sending or the receiving of one blob version, or of a mere token, between hosts.
@@ -56,6 +97,11 @@ impl<'a> Traits<'a> {
     /// The same with these layouts.
     pub fn layouts(self, layouts: Layouts) -> Traits<'a> {
         Traits { layouts, ..self }
+    }
+
+    /// The same for an op that goes by rows in this way.
+    pub fn by_rows(self, by_rows: ByRows) -> Traits<'a> {
+        Traits { by_rows, ..self }
     }
 
     /// The same with this growth.
@@ -115,6 +161,11 @@ pub enum Kind<'a> {
     /// Its starts, ends, axes and steps, where they are not inputs 1 to 4.
     Slice([Option<&'a [i64]>; 4]),
     Concat(i64),
+    /// It picks slices along an axis, the same for all of input 0. With `wraps`, a negative index counts from the end.
+    Gather {
+        axis: i64,
+        wraps: bool,
+    },
     /// NumPy's product.
     MatMul,
     /// `Gemm` with no factors and an untransposed first input.

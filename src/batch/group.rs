@@ -4,8 +4,11 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::time::Duration;
 
-use ringmail_actors::{Due, Parent, Queueing, Reservation, RunRequest, RunTiming, SessionRequest, first_of};
+use ringmail_actors::{
+    Due, Parent, Queueing, Reservation, RunRequest, RunTiming, SessionRequest, TracedBatch, TracedMember, first_of,
+};
 use ringmail_devices::{Failure, Paged, TensorInternals};
+use ringmail_ops::builtin::planned::Unpadded;
 use tokio::sync::Notify;
 
 use super::{Batcher, Key, Member};
@@ -39,6 +42,8 @@ pub(super) struct Group {
     pub batcher: Arc<Batcher>,
     pub key: Key,
     pub members: Vec<Member>,
+    /// When the batch stopped waiting for more.
+    pub closed: Duration,
     pub member_left: Arc<Notify>,
 }
 
@@ -79,6 +84,7 @@ impl Group {
             batcher: self.batcher.clone(),
             key: self.key.clone(),
             members,
+            closed: self.closed,
             member_left: self.member_left.clone(),
         };
         self.batcher.spawn(group.answer_later());
@@ -116,14 +122,21 @@ impl Group {
             return Ok(Outcome::NeedsRunEach);
         }
         let requests: Arc<Vec<_>> = Arc::new(members.iter().map(|member| member.inputs.clone()).collect());
-        let (own, parts, size) = (batcher.clone(), requests.clone(), size_of_copy(requests.iter().flatten()));
-        let inputs = self.copy(if is_alone { 0 } else { size }, move || own.layout.join(&parts)).await?;
-        let timing = net.timing(&inputs, self.due());
+        let is_unpadded = batcher.layout.is_unpadded();
+        let size = if is_alone || is_unpadded { 0 } else { size_of_copy(requests.iter().flatten()) };
+        let (own, parts) = (batcher.clone(), requests.clone());
+        let inputs = self.copy(size, move || own.layout.join(&parts)).await?;
+        let timing = match is_unpadded {
+            true => net.timing(&Vec::from_iter(requests.iter().flatten().cloned().map(Value::from)), self.due()),
+            false => net.timing(&inputs, self.due()),
+        };
+        let traced = |member: &Member| TracedMember::new(member.size.rows, member.asked, member.parent.as_deref());
         let request = RunRequest {
             inputs,
             priority,
             reservation: Some(reservation),
             parent: Parent::of_batch(members.iter().filter_map(|member| member.parent.as_deref())),
+            batch: Some(Box::new(TracedBatch { closed: self.closed, members: members.iter().map(traced).collect() })),
             timing: Some(timing.clone()),
             session: binding.map(|it| Box::new(SessionRequest { binding: Some(it.clone()), ..Default::default() })),
             ..RunRequest::default()
@@ -131,15 +144,18 @@ impl Group {
         let Some(outputs) = first_of(net.run(request), self.held_up(&timing)).await.transpose()? else {
             return Ok(Outcome::NeedsRunEach);
         };
-        // The run may have had other weights than were checked.
-        let is_apart = may_share().await?;
-        let misfit = batcher.layout.misfit(&outputs, &requests);
-        misfit.iter().filter(|_| is_apart).for_each(|why| batcher.proof.disprove(why));
-        if misfit.is_some() || !is_apart {
-            return if is_alone { self.page(vec![outputs]).await } else { Ok(Outcome::NeedsRunEach) };
+        if !is_unpadded {
+            // The run may have had other weights than were checked.
+            let is_apart = may_share().await?;
+            let misfit = batcher.layout.misfit(&outputs, &requests);
+            misfit.iter().filter(|_| is_apart).for_each(|why| batcher.proof.disprove(why));
+            if misfit.is_some() || !is_apart {
+                return if is_alone { self.page(vec![outputs]).await } else { Ok(Outcome::NeedsRunEach) };
+            }
         }
         let (own, ended) = (batcher.clone(), batcher.engine.now());
-        let size = size_of_copy(outputs.iter().filter_map(Value::as_tensor));
+        let joined = outputs.iter().map(Unpadded::joined_bytes).sum();
+        let size = size_of_copy(outputs.iter().filter_map(Value::as_tensor)).saturating_add(joined);
         let answers = self.copy(size, move || own.layout.split(&outputs, &requests)).await?;
         timing.note_handing_out(batcher.engine.now() - ended);
         self.page(answers).await

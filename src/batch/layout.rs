@@ -7,11 +7,15 @@ use ringmail_devices::{Failure, Shape, TensorInternals};
 use ringmail_graph::Plan;
 use ringmail_graph::infer::{Bits, Extent, InputKind, RowAxes, Side};
 use ringmail_graph::plan::Port;
+use ringmail_ops::OpErrorInternals;
+use ringmail_ops::builtin::planned::Unpadded;
+use ringmail_ops::exec::contain_panic;
 use ringmail_ops::facts::{Fact, SMALL_LEN};
 
-use super::Batching;
 use super::blocks::{assemble, cut_out};
+use super::options::{Batching, NamedAxis, Trim};
 use super::ragged::{Axis, Ragged};
+use super::room::Size;
 use crate::graph::Declared;
 use crate::{ErrorKind, Tensor, Value, nearest_hint};
 
@@ -29,8 +33,7 @@ pub(crate) struct Layout {
     pairs: Arc<[Pair]>,
     pads: Vec<Axis>,
     ragged: Option<Ragged>,
-    /// An output's axis, and the input's axis whose length it is cut to.
-    trims: Vec<(Axis, Axis)>,
+    trims: Vec<Trim<Axis>>,
 }
 
 pub(crate) fn position(ports: &[Port], role: &str, name: &str) -> Result<usize, String> {
@@ -43,7 +46,7 @@ fn find(
     ports: &[Port],
     role: &str,
     rows: impl Fn(usize) -> Option<usize>,
-    (name, axis): &(String, usize),
+    (name, axis): &NamedAxis,
 ) -> Result<Axis, String> {
     let position = position(ports, role, name)?;
     match rows(position) {
@@ -108,7 +111,7 @@ impl Layout {
             trims: batching
                 .trims
                 .iter()
-                .map(|(of, to)| Ok((output(of)?, input(to)?)))
+                .map(|it| Ok(Trim { output: output(&it.output)?, input: input(&it.input)?, length: it.length.clone() }))
                 .collect::<Result<_, String>>()?,
             axes,
         })
@@ -124,6 +127,18 @@ impl Layout {
         inputs[self.counted.0].shape()[self.counted.1]
     }
 
+    /// Whether each blob of a batch holds a value for each request.
+    pub fn is_unpadded(&self) -> bool {
+        self.plan.is_unpadded
+    }
+
+    /// The size of a request that has been checked.
+    pub(super) fn size(&self, inputs: &[Tensor]) -> Size {
+        let (input, _) = self.pads.first().copied().unwrap_or(self.counted);
+        let is_padded = |axis| self.pads.contains(&(input, axis));
+        Size::of(inputs[input].shape(), self.axes.inputs[input].unwrap_or(0), is_padded)
+    }
+
     /// Checks one of a request's inputs. `earlier` are those before it.
     fn check_one(&self, value: &Value, earlier: &[Tensor]) -> Result<Tensor, String> {
         let (position, name) = (earlier.len(), &self.plan.inputs[earlier.len()].name);
@@ -132,7 +147,7 @@ impl Layout {
             let tensor = value.as_tensor().filter(|tensor| Fact::follows(tensor));
             return tensor.cloned().ok_or_else(|| needs(&format!("up to {SMALL_LEN} numbers, as it has no rows")));
         };
-        let named_axes = self.pads.iter().chain(self.trims.iter().map(|(_, input)| input));
+        let named_axes = self.pads.iter().chain(self.trims.iter().map(|trim| &trim.input));
         let rank = 1 + named_axes.filter(|(input, _)| *input == position).fold(row_axis, |last, it| last.max(it.1));
         let is_state = || self.pairs.iter().any(|pair| pair.input == position);
         let tensor = value.as_tensor().filter(|it| it.shape().len() >= rank && (it.device().is_cpu() || is_state()));
@@ -175,6 +190,9 @@ impl Layout {
             let Some(axis) = self.axes.inputs[position].filter(|_| requests.len() > 1) else {
                 return Ok(first.clone().into());
             };
+            if self.is_unpadded() {
+                return Ok(Unpadded::of(requests.iter().map(|inputs| inputs[position].clone().into()).collect()));
+            }
             let leading = leading.as_ref().and_then(|(ragged, zeros)| Some((ragged.input_axis(position)?, zeros)));
             let origin = Shape::from_elem(0, first.shape().len());
             let (mut shape, mut parts) = (origin.clone(), Vec::with_capacity(requests.len()));
@@ -209,8 +227,27 @@ impl Layout {
         ))
     }
 
-    /// Each request's share of a run's outputs, of which none is a [`misfit`](Self::misfit).
+    /// Each request's share of a run's outputs. Unless the batch is unpadded, none is a [`misfit`](Self::misfit).
     pub fn split(&self, outputs: &[Value], requests: &[Vec<Tensor>]) -> Result<Vec<Vec<Value>>, Failure> {
+        if !self.is_unpadded() {
+            return self.cut_rows(outputs, requests);
+        }
+        let answers = Unpadded::by_request(outputs, requests.len()).map_err(|it| Failure::new(it.kind(), it))?;
+        let trimmed = |(answer, request): (Vec<Value>, &[Vec<Tensor>])| match self.misfit(&answer, request) {
+            None => self.cut_rows(&answer, request).map(|mut answers| answers.remove(0)),
+            Some(_) => Ok(answer),
+        };
+        answers.into_iter().zip(requests.chunks(1)).map(trimmed).collect()
+    }
+
+    /// The length that a request's output is cut to.
+    fn trimmed_length(&self, trim: &Trim<Axis>, inputs: &[Tensor]) -> Result<usize, Failure> {
+        let (name, given) = (&self.plan.outputs[trim.output.0].name, inputs[trim.input.0].shape()[trim.input.1]);
+        let failed = |error| Failure::new(ErrorKind::Op, format!("the function that trims `{name}` {error}"));
+        contain_panic(|| Ok((trim.length)(given))).map_err(failed)
+    }
+
+    fn cut_rows(&self, outputs: &[Value], requests: &[Vec<Tensor>]) -> Result<Vec<Vec<Value>>, Failure> {
         let mut answers = vec![Vec::new(); requests.len()];
         let ragged = self.ragged.as_ref().map(|ragged| (ragged, ragged.zeros(requests)));
         for (position, output) in outputs.iter().filter_map(Value::as_tensor).enumerate() {
@@ -230,10 +267,8 @@ impl Layout {
                     shape[axis] = own.ok_or_else(|| too_short(zeros[request], axis))?;
                     corner[axis] = if side == Side::Start { zeros[request] } else { 0 };
                 }
-                for &((_, axis), (input, input_axis)) in
-                    self.trims.iter().filter(|((output, _), _)| *output == position)
-                {
-                    let wanted = inputs[input].shape()[input_axis];
+                for trim in self.trims.iter().filter(|trim| trim.output.0 == position) {
+                    let (axis, wanted) = (trim.output.1, self.trimmed_length(trim, inputs)?);
                     let dim = shape.get_mut(axis).filter(|dim| **dim >= wanted);
                     *dim.ok_or_else(|| too_short(wanted, axis))? = wanted;
                 }

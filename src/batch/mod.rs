@@ -4,8 +4,10 @@ mod awaited;
 mod blocks;
 mod group;
 mod layout;
+mod options;
 mod proof;
 mod ragged;
+mod room;
 
 use std::collections::HashMap;
 use std::pin::pin;
@@ -16,6 +18,7 @@ use awaited::Awaited;
 pub(crate) use blocks::cut_out;
 use group::Group;
 pub(crate) use layout::{Layout, position};
+pub use options::Batching;
 use parking_lot::Mutex;
 use proof::{Case, Proof};
 use ringmail_actors::{
@@ -23,97 +26,18 @@ use ringmail_actors::{
     first_of,
 };
 use ringmail_devices::Failure;
-use ringmail_graph::infer::{Mixing, NamedRows};
+use ringmail_graph::infer::Mixing;
+use room::{Room, Size};
 use tokio::sync::Notify;
 
 use crate::{Engine, ErrorKind, Priority, Tensor, Value};
 
-/// How a net gathers requests into one run, along the axis of rows of every input and output.
-///
-/// Give it to [`Load::batching`](crate::Load::batching). Runs are then made as usual, and each gets its own rows back.
-/// Where a built-in op may mix rows, requests are run singly, and [`Plan::notes`](crate::Plan::notes) and the log say why.
-/// That your own ops and closures keep rows apart, and that padding does no harm, is taken on trust.
-///
-/// ```
-/// use ringmail::{Batching, Engine, Graph, Tensor};
-/// use std::time::Duration;
-///
-/// let relu = Graph::from_bytes(r#"op { type: "Relu" input: "x" output: "y" }"#)?;
-/// let batching = Batching::new(32, Duration::from_millis(2)).pad("x", 1).trim("y", 1, "x", 1);
-/// let net = Engine::builder().build()?.load(relu).batching(batching).wait()?;
-/// let outputs = net.run().input("x", Tensor::new([1, 2], vec![-1.0f32, 2.0])?).wait()?;
-/// assert_eq!(outputs.tensor("y")?.as_slice::<f32>()?, [0.0, 2.0]);
-/// # Ok::<(), ringmail::Error>(())
-/// ```
-#[derive(Clone, Debug)]
-#[must_use]
-pub struct Batching {
-    max_rows: usize,
-    max_delay: Duration,
-    pads: Vec<(String, usize)>,
-    trims: Vec<((String, usize), (String, usize))>,
-    rows: NamedRows,
-    mask: Option<(String, usize)>,
-}
-
-impl Batching {
-    /// A batch asks for admission when it has `max_rows`, or `max_delay` after its first request, and goes on filling
-    /// while it is queued. A request with more rows than `max_rows` makes a batch by itself.
-    ///
-    /// A batch of [sessions](crate::Session) asks at once. It then waits, for up to `max_delay`, until it is full or the sessions of
-    /// the batch before it have asked for their next runs.
-    pub fn new(max_rows: usize, max_delay: Duration) -> Batching {
-        Batching { max_rows, max_delay, pads: Vec::new(), trims: Vec::new(), rows: NamedRows::new(), mask: None }
-    }
-
-    /// Says that an input or an output has its rows along this axis, and not the first.
-    pub fn row_axis(mut self, blob: impl Into<String>, axis: usize) -> Batching {
-        self.rows.insert(blob.into(), Some(axis));
-        self
-    }
-
-    /// Says that an input of up to 64 numbers has no rows, so that only requests with equal values of it share a run.
-    ///
-    /// There is no need if the net declares it as a scalar, or with a fixed shape beside inputs with any number of rows.
-    pub fn shared(mut self, input: impl Into<String>) -> Batching {
-        self.rows.insert(input.into(), None);
-        self
-    }
-
-    /// Lets sessions share a run although their [appended](crate::State::appended) state differs in length.
-    ///
-    /// The input `mask` has an element along `axis` for each position, past and new. It and the state are padded with zeros, at
-    /// whichever end the net's ops need, and it is taken on trust that a zero in the mask hides its position.
-    pub fn ragged(self, mask: impl Into<String>, axis: usize) -> Batching {
-        Batching { mask: Some((mask.into(), axis)), ..self }
-    }
-
-    pub(crate) fn named_rows(&self) -> NamedRows {
-        self.rows.clone()
-    }
-
-    /// Lets requests that differ along this axis of an input share a batch. Shorter ones get zeros at the end.
-    pub fn pad(mut self, input: impl Into<String>, axis: usize) -> Batching {
-        self.pads.push((input.into(), axis));
-        self
-    }
-
-    /// Cuts an axis of an output back to the length that the request had along an axis of an input.
-    pub fn trim(
-        mut self,
-        output: impl Into<String>,
-        axis: usize,
-        input: impl Into<String>,
-        input_axis: usize,
-    ) -> Batching {
-        self.trims.push(((output.into(), axis), (input.into(), input_axis)));
-        self
-    }
-}
-
 struct Member {
     inputs: Vec<Tensor>,
-    rows: usize,
+    size: Size,
+    asked: Duration,
+    /// When its batch must stop waiting for others.
+    leaves_by: Duration,
     /// Its session's, as is the id.
     binding: Option<Arc<Binding>>,
     session: Option<usize>,
@@ -137,13 +61,16 @@ struct Key {
 #[derive(Default)]
 struct Gathered {
     members: Vec<Member>,
-    rows: usize,
+    size: Size,
+    /// When it stops waiting for more, unless it is full before.
+    leaves_by: Duration,
 }
 
 #[derive(Default)]
 struct Batch {
     gathered: Mutex<Gathered>,
     is_full: Notify,
+    leaves_sooner: Notify,
     member_left: Arc<Notify>,
 }
 
@@ -152,38 +79,34 @@ pub(crate) struct Batcher {
     net: Arc<LoadedNet>,
     layout: Layout,
     proof: Proof,
-    max_rows: usize,
+    room: Room,
     max_delay: Duration,
-    /// The batches that requests may join. Locked before any of them.
-    open: Mutex<HashMap<Key, Weak<Batch>>>,
+    /// The batches that requests may join, which for one key differ in length. Locked before any of them.
+    open: Mutex<HashMap<Key, Vec<Weak<Batch>>>>,
     awaited: Awaited,
 }
 
 impl Gathered {
-    /// Whether there is room for more rows, if need be by forgetting requests that have ended.
-    fn make_room(&mut self, rows: usize, max_rows: usize) -> bool {
-        if self.rows.saturating_add(rows) > max_rows {
+    /// Whether there is room for another request, if need be by forgetting those that have ended.
+    fn make_room(&mut self, more: &Size, room: &Room) -> bool {
+        if !room.holds(&self.size.plus(more)) {
             self.members.retain(|member| !member.reply.is_unwanted());
-            self.rows = self.members.iter().map(|member| member.rows).sum();
+            self.size = self.members.iter().fold(Size::default(), |size, member| size.plus(&member.size));
         }
-        self.rows.saturating_add(rows) <= max_rows
+        room.holds(&self.size.plus(more))
     }
 }
 
 impl Batcher {
     pub fn new(engine: Engine, net: Arc<LoadedNet>, layout: Layout, batching: &Batching) -> Arc<Batcher> {
-        let Batching { max_rows, max_delay, .. } = *batching;
-        let proof = Proof::new(net.clone());
-        Arc::new(Batcher {
-            engine,
-            net,
-            layout,
-            proof,
-            max_rows,
-            max_delay,
-            open: Mutex::default(),
-            awaited: Awaited::default(),
-        })
+        let Batching { max_rows, max_elements, max_delay, .. } = *batching;
+        let room = Room { max_rows, max_elements, is_padded: !layout.is_unpadded() };
+        let (proof, open, awaited) = (Proof::new(net.clone()), Mutex::default(), Awaited::default());
+        Arc::new(Batcher { engine, net, layout, proof, room, max_delay, open, awaited })
+    }
+
+    pub fn max_rows(&self) -> usize {
+        self.room.max_rows
     }
 
     /// What may keep requests from sharing a run.
@@ -219,18 +142,27 @@ impl Batcher {
             Ok(accepted) => accepted,
             Err(failure) => return reply.send(Err(failure)),
         };
+        let asked = self.engine.now();
+        let leaves_by = asked.saturating_add(self.patience(&request.inputs, due, asked));
         let RunRequest { priority, no_wait, parent, session, .. } = request;
         let SessionRequest { binding, step, .. } = session.map(|session| *session).unwrap_or_default();
         let session = step.as_ref().map(Step::session_id);
         let case = Case { kind, binding: binding.as_deref().map(Binding::id) };
         // A request that is known to go alone need not wait for others.
         let goes_alone = self.proof.known(&case) == Some(false);
-        let (nesting, rows) = (parent.as_deref().map(Parent::batch_key), self.layout.rows(&inputs));
+        let (nesting, size) = (parent.as_deref().map(Parent::batch_key), self.layout.size(&inputs));
         self.add(
             Key { case, priority, no_wait, goes_alone, nesting },
-            Member { inputs, rows, binding, session, due, parent, reply, _waiting },
+            Member { inputs, size, asked, leaves_by, binding, session, due, parent, reply, _waiting },
         );
         session.into_iter().for_each(|session| self.awaited.note_back(session));
+    }
+
+    /// How long a request waits for others. The rest of its time to spare is for the queue, and for their share of the run.
+    fn patience(&self, inputs: &[Value], due: Option<Due>, now: Duration) -> Duration {
+        let Some(Due { at, .. }) = due else { return self.max_delay };
+        let expected = self.net.timing(inputs, due).longest_expected().unwrap_or_default();
+        self.max_delay.min(at.saturating_sub(now).saturating_sub(expected) / 2)
     }
 
     /// Sees to members in the background. As the engine closes they are dropped, which tells their callers so.
@@ -243,44 +175,74 @@ impl Batcher {
         self.net.reserve(key.priority, queueing, key.nesting.as_ref()).await
     }
 
+    /// Takes out of `open` a batch that has room for a request of this size. Those that are too full for it are sent off.
+    fn take_open(&self, open: &mut Vec<Weak<Batch>>, size: &Size) -> Option<Arc<Batch>> {
+        loop {
+            let is_alike = |batch: Arc<Batch>| self.room.is_even(&batch.gathered.lock().size.plus(size));
+            let position = open.iter().position(|batch| batch.upgrade().is_none_or(is_alike))?;
+            let Some(batch) = open.remove(position).upgrade() else { continue };
+            if batch.gathered.lock().make_room(size, &self.room) {
+                return Some(batch);
+            }
+            batch.is_full.notify_one();
+        }
+    }
+
     fn add(self: &Arc<Self>, key: Key, member: Member) {
         let mut open = self.open.lock();
-        let batch = match open.remove(&key).as_ref().and_then(Weak::upgrade) {
-            Some(batch) if batch.gathered.lock().make_room(member.rows, self.max_rows) => batch,
-            too_full => {
-                too_full.into_iter().for_each(|batch| batch.is_full.notify_one());
-                let batch = Arc::<Batch>::default();
-                self.spawn(self.clone().send_off(key.clone(), batch.clone()));
-                batch
-            }
-        };
+        let mut alike = open.remove(&key).unwrap_or_default();
+        let batch = self.take_open(&mut alike, &member.size).unwrap_or_else(|| {
+            let batch = Arc::<Batch>::default();
+            batch.gathered.lock().leaves_by = member.leaves_by;
+            self.spawn(self.clone().send_off(key.clone(), batch.clone()));
+            batch
+        });
         let member_left = batch.member_left.clone();
         member.reply.when_unwanted(move || member_left.notify_waiters());
         let mut gathered = batch.gathered.lock();
-        gathered.rows += member.rows;
+        if member.leaves_by < gathered.leaves_by {
+            gathered.leaves_by = member.leaves_by;
+            batch.leaves_sooner.notify_one();
+        }
+        gathered.size = gathered.size.plus(&member.size);
         gathered.members.push(member);
         // Requests with no rows must not gather without end either.
-        if gathered.rows.max(gathered.members.len()) >= self.max_rows || key.goes_alone {
+        if self.room.is_filled_by(&gathered.size) || gathered.members.len() >= self.room.max_rows || key.goes_alone {
             batch.is_full.notify_one();
         } else {
-            open.insert(key, Arc::downgrade(&batch));
+            alike.push(Arc::downgrade(&batch));
+        }
+        if !alike.is_empty() {
+            open.insert(key, alike);
+        }
+    }
+
+    /// Ends when a batch has waited for others for as long as any of its members can.
+    async fn time_is_up(&self, batch: &Batch) {
+        loop {
+            let rest = batch.gathered.lock().leaves_by.saturating_sub(self.engine.now());
+            if first_of(self.engine.sleep(rest), batch.leaves_sooner.notified()).await.is_some() {
+                return;
+            }
         }
     }
 
     /// Sees a batch through, from its first request to its answers.
     async fn send_off(self: Arc<Self>, key: Key, batch: Arc<Batch>) {
         let admitted = async {
-            let time_is_up = first_of(self.engine.sleep(self.max_delay), self.engine.0.closing());
+            let time_is_up = first_of(self.time_is_up(&batch), self.engine.0.closing());
             let filled = first_of(batch.is_full.notified(), time_is_up);
             let reserved = self.reserve(&key, if key.no_wait { Queueing::Never } else { Queueing::IfRoom });
             if key.case.binding.is_none() {
                 filled.await;
-                return reserved.await;
+                return (self.engine.now(), reserved.await);
             }
             // The sessions whose run has just made room are about to ask for their next.
-            let reservation = reserved.await?;
-            first_of(self.awaited.all_back(), filled).await;
-            Ok(reservation)
+            let reservation = reserved.await;
+            if reservation.is_ok() {
+                first_of(self.awaited.all_back(), filled).await;
+            }
+            (self.engine.now(), reservation)
         };
         let (mut admitted, mut reservation) = (pin!(admitted), None);
         let members = loop {
@@ -290,10 +252,10 @@ impl Batcher {
                 None => reservation = first_of(&mut admitted, member_left).await,
             }
         };
-        if let Some(reservation) = reservation {
+        if let Some((closed, reservation)) = reservation {
             self.awaited.expect(members.iter().filter_map(|member| member.session));
             let (batcher, key, member_left) = (self.clone(), key.clone(), batch.member_left.clone());
-            Group { batcher, key, members, member_left }.answer(reservation).await;
+            Group { batcher, key, members, closed, member_left }.answer(reservation).await;
         }
     }
 
@@ -303,8 +265,11 @@ impl Batcher {
         if !is_admitted && !gathered.members.iter().all(|member| member.reply.is_unwanted()) {
             return None;
         }
-        if open.get(key).is_some_and(|known| known.as_ptr() == Arc::as_ptr(batch)) {
-            open.remove(key);
+        if let Some(alike) = open.get_mut(key) {
+            alike.retain(|known| known.as_ptr() != Arc::as_ptr(batch));
+            if alike.is_empty() {
+                open.remove(key);
+            }
         }
         Some(std::mem::take(&mut gathered.members))
     }

@@ -47,7 +47,7 @@ fn weights_of(net: &LoadedNet) -> (u64, Arc<Weights>) {
 impl Proof {
     pub fn new(net: Arc<LoadedNet>) -> Proof {
         let (generation, weights) = weights_of(&net);
-        let at_load = net.plan().check_rows_apart(&weights, None).err();
+        let at_load = net.plan().check_rows_apart(&weights, None).err().filter(|_| !net.first_plan().is_unpadded);
         let verdicts = Mutex::new(Verdicts { generation, weights, by_case: HashMap::new() });
         let proof = Proof { net, at_load, verdicts, has_warned: false.into(), is_disproved: false.into() };
         if let Some(Mixing { why, is_certain: true }) = &proof.at_load {
@@ -75,6 +75,10 @@ impl Proof {
 
     /// Whether such requests may share a run, if that is known for their binding or else for the workspace as it is.
     pub fn known(&self, case: &Case) -> Option<bool> {
+        // An unpadded batch keeps its requests apart whatever the ops do.
+        if self.net.first_plan().is_unpadded {
+            return Some(true);
+        }
         let verdicts = self.verdicts.lock();
         let is_current = || case.binding.is_some() || verdicts.generation == self.net.workspace().generation();
         verdicts.by_case.get(case).copied().filter(|_| is_current())

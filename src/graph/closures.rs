@@ -123,10 +123,7 @@ impl Graph {
         inputs: I,
         compute: impl for<'a> Fn(I::Refs<'a>) -> OpResult<[T; N]> + Send + Sync + 'static,
     ) -> [Blob<T>; N] {
-        let blobs = names.map(|name| {
-            let name = self.unused_name(name);
-            self.blob(name)
-        });
+        let blobs = names.map(|name| self.new_blob(name));
         let op = self.closure(*names.first().unwrap_or(&""), move |cx| {
             let values = compute(I::read(cx)?)?;
             values.into_iter().enumerate().for_each(|(index, value)| cx.set_output(index, value));

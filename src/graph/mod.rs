@@ -252,6 +252,16 @@ impl Graph {
         self.net.external_outputs.push(name);
     }
 
+    pub(crate) fn name_of(&mut self, blob: impl BlobName) -> String {
+        blob.name_in(self)
+    }
+
+    /// A blob that no op has used, called `wish` if that is free.
+    pub(crate) fn new_blob<T>(&mut self, wish: &str) -> Blob<T> {
+        let name = self.unused_name(wish);
+        self.blob(name)
+    }
+
     /// `wish`, or that with a number added if a blob already has the name.
     fn unused_name(&mut self, wish: &str) -> String {
         let new_ops = &self.net.ops[self.ops_named..];

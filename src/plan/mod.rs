@@ -56,7 +56,7 @@ impl Plan {
             weight_bytes: share.weights.iter().filter_map(bytes).fold(0, usize::saturating_add),
         });
         let summary = summary.collect();
-        let batching_note = mixing.map(|Mixing { why, is_certain }| match is_certain {
+        let batching_note = mixing.filter(|_| !inner.is_unpadded).map(|Mixing { why, is_certain }| match is_certain {
             true => format!("With batching, requests are run singly: {why}."),
             false => format!("With batching, requests of some shapes may be run singly: {why}."),
         });

@@ -10,7 +10,7 @@ use crate::{Device, Uuid};
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct Report {
-    /// The net's name, possibly empty.
+    /// The net's name, as [`NetOverview::name`] has it.
     pub net: String,
     /// The run's number.
     pub run: u64,
@@ -18,21 +18,23 @@ pub struct Report {
     pub id: Uuid,
     /// The message of the run's error, if it failed.
     pub error: Option<String>,
-    /// The time from the caller's request until the run had drained.
+    /// The time from the caller's request until the run had drained. For a batch, that is its first request.
     #[serde(rename = "makespan_us", serialize_with = "micros")]
     pub makespan: Duration,
     /// The ops that set that time, by index. Each is the last that the next one had to wait for.
     pub critical_path: Vec<usize>,
-    /// The same path with its times.
+    /// The same path with its times. Where an op waited for other runs, it goes through those.
     pub path: Vec<PathStep>,
+    /// The path summed up for each net and device, in the order in which it reaches them.
+    pub parts: Vec<PathPart>,
     /// The time that the path spent in its steps. With `gaps` it adds up to the makespan.
     #[serde(rename = "working_us", serialize_with = "micros")]
     pub working: Duration,
     /// The time before, between and after them.
     pub gaps: Gap,
-    /// How busy this run kept each device that it used, the CPU first.
+    /// How busy this run and its inner runs kept each device that they used, the CPU first.
     pub devices: Vec<DeviceLoad>,
-    /// The time per op type, longest first.
+    /// The time per op type, with that of inner runs, longest first.
     pub op_types: Vec<OpGroup>,
     /// The time per shard, longest first.
     pub shards: Vec<OpGroup>,
@@ -54,6 +56,10 @@ pub struct Report {
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
 pub struct PathStep {
+    /// The net that it is in, as [`NetOverview::name`] has it.
+    pub net: String,
+    /// The number of that net's run.
+    pub run: u64,
     /// Its op, its fused ops, or none. An op inside a branch has the index of its `If`.
     pub ops: Vec<usize>,
     /// Its type. Fused types are joined by `+`.
@@ -75,6 +81,21 @@ pub struct PathStep {
     pub reused_name: Option<String>,
 }
 
+/// The steps of the critical path that are in one net and on one device.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct PathPart {
+    /// The net, as [`NetOverview::name`] has it.
+    pub net: String,
+    /// The device.
+    pub device: Device,
+    /// The sum of the steps' times.
+    #[serde(rename = "working_us", serialize_with = "micros")]
+    pub working: Duration,
+    /// The sum of the gaps before them.
+    pub gap: Gap,
+}
+
 /// Time on the critical path in which none of its ops ran, by cause.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
 #[non_exhaustive]
@@ -91,6 +112,9 @@ pub struct Gap {
     /// The run waited to be admitted: for a free slot, for its turn at the workspace, or for its weights to be packed.
     #[serde(rename = "admission_us", serialize_with = "micros")]
     pub admission: Duration,
+    /// A request waited for others to fill its batch.
+    #[serde(rename = "batch_us", serialize_with = "micros")]
+    pub batch: Duration,
 }
 
 /// How busy one device was.
@@ -148,7 +172,7 @@ pub struct Overview {
     pub runs: usize,
     /// How many of them failed.
     pub failed_runs: usize,
-    /// Their median makespan.
+    /// The median makespan of those that are of the same net as the report.
     #[serde(rename = "median_us", serialize_with = "micros")]
     pub median: Duration,
     /// The time from the first request until the last run had drained.
@@ -156,10 +180,27 @@ pub struct Overview {
     pub span: Duration,
     /// How busy they kept each device in that time.
     pub devices: Vec<DeviceLoad>,
+    /// Their nets, in the order in which those were loaded.
+    pub nets: Vec<NetOverview>,
     /// How many events are missing.
     pub dropped_events: u64,
     /// Whether the times are those of a model: the clock was virtual, or a GPU in use was simulated.
     pub simulated: bool,
+}
+
+/// The runs of one net in a trace.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct NetOverview {
+    /// Its name, possibly empty. Nets that share a name have `#1`, `#2` and so on added, in the order in which they were loaded.
+    pub name: String,
+    /// How many runs there are. A batch is one.
+    pub runs: usize,
+    /// How many of them failed.
+    pub failed_runs: usize,
+    /// Their median makespan.
+    #[serde(rename = "median_us", serialize_with = "micros")]
+    pub median: Duration,
 }
 
 fn micros<S: Serializer>(time: &Duration, serializer: S) -> Result<S::Ok, S::Error> {

@@ -2,65 +2,76 @@
 
 mod findings;
 mod load;
+mod nets;
 pub(crate) mod page;
 mod path;
 mod replay;
+mod requests;
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-pub use findings::{DeviceLoad, Gap, OpGroup, Overview, PathStep, Report, ReusedName};
+pub use findings::{DeviceLoad, Gap, NetOverview, OpGroup, Overview, PathPart, PathStep, Report, ReusedName};
+pub(crate) use nets::Nets;
+use path::Path;
+use requests::Requests;
 use ringmail_trace::{Node, NodeKind, Recording, RunRecord, WaitKind};
 
 pub(crate) fn analyse(recording: &Recording, run: &RunRecord) -> Report {
-    let critical = path::critical_spans(run);
-    let (path, gaps) = path::explain(recording, run, &critical);
-    let mut critical_path: Vec<usize> = path.iter().flat_map(|step| step.ops.iter().copied()).collect();
+    let (requests, nets) = (Requests::of(recording), Nets::of(recording));
+    let (path, family) = (Path::of(recording, &requests, &nets, run), requests.family(run));
+    let critical = path::critical_spans(run).into_iter().map(|(_, span)| run.node(span)).filter(|node| !node.is_copy());
+    let mut critical_path: Vec<usize> = critical.flat_map(|node| node.ops.iter().copied()).collect();
     // The ops of a branch all count as their `If`.
     critical_path.dedup();
 
-    let mut is_critical = vec![false; run.net.steps.len()];
-    critical.iter().for_each(|(_, span)| is_critical[span.step as usize] = true);
     let makespan = Duration::from_nanos(run.end - run.asked);
     let replay = |workers, keeps_reuse| replay::time(run, workers, keeps_reuse).min(makespan);
     let (as_it_was, unhindered) = (replay(run.net.workers, true), replay(usize::MAX, true));
     // A replay leaves out hand-overs, which more workers would not shorten, and other runs, which they would make room for.
-    let queued_on_cpu =
-        path.iter().filter(|step| step.device.gpu_index().is_none()).map(|step| step.gap.busy_device).sum();
-    let workers_save = as_it_was.saturating_sub(unhindered).max(queued_on_cpu);
+    let queued_on_cpu = |is_counted: &dyn Fn(&RunRecord) -> bool| -> Duration {
+        let steps = path.steps.iter().zip(&path.spans).filter(|(_, (own, _))| is_counted(own));
+        steps.filter(|(step, _)| step.device.gpu_index().is_none()).map(|(step, _)| step.gap.busy_device).sum()
+    };
+    let workers_save = as_it_was.saturating_sub(unhindered).max(queued_on_cpu(&|_| true));
+    // It also takes an op's wait for inner runs to be as long as it was.
+    let least = unhindered.saturating_sub(queued_on_cpu(&|own| own.id != run.id));
     Report {
-        net: run.net.name.clone(),
+        net: nets.name_of(run).into(),
         run: run.number,
         id: run.id,
         error: run.error.clone(),
         makespan,
         critical_path,
-        working: path.iter().map(|step| step.duration).sum(),
-        path,
-        gaps,
-        devices: load::of(&[run], run.net.workers, makespan),
-        op_types: groups(run, &is_critical, |node| Some(node.op_type.clone())),
-        shards: groups(run, &is_critical, |node| node.shard.map(|shard| shard.to_string())),
+        working: path.steps.iter().map(|step| step.duration).sum(),
+        gaps: path.gaps,
+        devices: load::of(&family, run.net.workers, makespan),
+        op_types: groups(&family, &path, |node| Some(node.op_type.clone())),
+        shards: groups(&family, &path, |node| node.shard.map(|shard| shard.to_string())),
+        parts: path.parts(),
+        path: path.steps,
         workers: run.net.workers,
-        best_time: (makespan - workers_save).max(unhindered),
+        best_time: (makespan - workers_save).max(least),
         renaming_saves: as_it_was.saturating_sub(replay(run.net.workers, false)),
         reused_names: reused_names(run),
-        trace: overview(recording),
+        trace: overview(recording, &nets, run),
     }
 }
 
-fn groups(run: &RunRecord, is_critical: &[bool], key: impl Fn(&Node) -> Option<String>) -> Vec<OpGroup> {
+fn groups(runs: &[&RunRecord], path: &Path<'_>, key: impl Fn(&Node) -> Option<String>) -> Vec<OpGroup> {
     let mut groups = BTreeMap::new();
-    for span in run.spans.iter().filter(|span| !run.node(span).is_copy()) {
-        let Some(name) = key(run.node(span)) else { continue };
+    for (node, span) in runs.iter().flat_map(|run| run.spans.iter().map(|span| (run.node(span), span))) {
+        let Some(name) = key(node).filter(|_| !node.is_copy()) else { continue };
         let new =
             |name: &String| OpGroup { name: name.clone(), count: 0, total: Duration::ZERO, on_path: Duration::ZERO };
-        let (group, time) = (groups.entry(name).or_insert_with_key(new), Duration::from_nanos(span.duration()));
+        let group = groups.entry(name).or_insert_with_key(new);
         group.count += 1;
-        group.total = group.total.saturating_add(time);
-        if is_critical[span.step as usize] {
-            group.on_path = group.on_path.saturating_add(time);
+        group.total = group.total.saturating_add(Duration::from_nanos(span.duration()));
+    }
+    for (step, (run, span)) in path.steps.iter().zip(&path.spans) {
+        if let Some(group) = key(run.node(span)).and_then(|name| groups.get_mut(&name)) {
+            group.on_path += step.duration;
         }
     }
     let mut groups: Vec<_> = groups.into_values().collect();
@@ -87,10 +98,8 @@ fn reused_names(run: &RunRecord) -> Vec<ReusedName> {
     reused
 }
 
-fn overview(recording: &Recording) -> Overview {
+fn overview<'a>(recording: &Recording, nets: &Nets<'a>, reported: &'a RunRecord) -> Overview {
     let runs: Vec<&RunRecord> = recording.runs.iter().map(|run| &**run).collect();
-    let mut makespans: Vec<_> = runs.iter().map(|run| run.end - run.asked).collect();
-    makespans.sort_unstable();
     let ends = runs.iter().map(|run| run.asked).min().zip(runs.iter().map(|run| run.end).max());
     let span = Duration::from_nanos(ends.map_or(0, |(first, last)| last - first));
     let devices = load::of(&runs, recording.workers, span);
@@ -98,7 +107,8 @@ fn overview(recording: &Recording) -> Overview {
     Overview {
         runs: runs.len(),
         failed_runs: runs.iter().filter(|run| run.error.is_some()).count(),
-        median: Duration::from_nanos(makespans.get(runs.len().saturating_sub(1) / 2).copied().unwrap_or(0)),
+        median: nets.find(reported).map_or(Duration::ZERO, |net| net.median),
+        nets: nets.list(),
         span,
         dropped_events: recording.dropped_events,
         simulated: recording.virtual_time || gpus.any(|index| (index as usize) < recording.simulated_gpus),

@@ -1,16 +1,18 @@
 //! The critical path, and the causes of its gaps.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::time::Duration;
 
 use ringmail_trace::{Recording, RunRecord, Span, Wait, WaitKind};
 
 use super::load::{Occupancy, Unit};
-use super::{Gap, PathStep};
-use crate::Device;
+use super::nets::Nets;
+use super::requests::Requests;
+use super::{Gap, PathPart, PathStep};
+use crate::{Device, Uuid};
 
 /// A span of the path, after the wait that ties it to the one before.
-pub(super) type Link<'a> = (Option<&'a Wait>, &'a Span);
+type Link<'a> = (Option<&'a Wait>, &'a Span);
 
 /// Goes back from the span that ended last, always to the wait that was met last. Copies are included.
 pub(super) fn critical_spans(run: &RunRecord) -> Vec<Link<'_>> {
@@ -25,7 +27,7 @@ pub(super) fn critical_spans(run: &RunRecord) -> Vec<Link<'_>> {
     path
 }
 
-/// When there was no room for another step of the run.
+/// When there was no room for another step.
 struct Full {
     stretches: BTreeMap<Unit, Vec<(u64, u64)>>,
     /// For each GPU stream, when each piece of its work ended.
@@ -33,10 +35,11 @@ struct Full {
 }
 
 impl Full {
-    fn new(recording: &Recording, run: &RunRecord) -> Full {
+    /// For the time of `run`, and steps that may have so many CPU workers.
+    fn new(recording: &Recording, run: &RunRecord, workers: usize) -> Full {
         let meanwhile = recording.runs.iter().filter(|other| other.start <= run.end && run.asked <= other.end);
         let stretches = |(unit, occupancy): (Unit, Occupancy)| {
-            let room = if unit == Unit::Compute(Device::CPU) { run.net.workers } else { 1 };
+            let room = if unit == Unit::Compute(Device::CPU) { workers } else { 1 };
             let full = occupancy.stretches().filter(|&(_, _, count)| count >= room);
             (unit, full.map(|(from, to, _)| (from, to)).collect())
         };
@@ -68,7 +71,7 @@ impl Full {
 impl Gap {
     /// The sum of its parts.
     pub fn total(&self) -> Duration {
-        self.dependency + self.busy_device + self.copy + self.admission
+        self.dependency + self.busy_device + self.copy + self.admission + self.batch
     }
 
     fn plus(self, other: Gap) -> Gap {
@@ -77,39 +80,129 @@ impl Gap {
             busy_device: self.busy_device + other.busy_device,
             copy: self.copy + other.copy,
             admission: self.admission + other.admission,
+            batch: self.batch + other.batch,
         }
     }
 }
 
-/// Gives the path's steps, and the sum of its gaps. Together they cover the run's time exactly.
-pub(super) fn explain(recording: &Recording, run: &RunRecord, critical: &[Link<'_>]) -> (Vec<PathStep>, Gap) {
-    let (full, time) = (Full::new(recording, run), Duration::from_nanos);
-    let (mut steps, mut reached) = (Vec::new(), run.start);
-    let mut gap = Gap { admission: time(run.start - run.asked), ..Gap::default() };
-    for &(wait, span) in critical {
-        // Clocks of different devices may disagree a little, and no time must count twice.
-        let (node, start) = (run.node(span), span.start.max(reached));
-        let duration = time(span.end.max(start) - start);
-        let busy = full.held(run, span, reached, start);
-        gap.dependency += time(start - reached - busy);
-        reached = span.end.max(start);
-        if node.is_copy() {
-            gap.copy += time(busy) + duration;
-            continue;
+/// Deeper runs count as the time of the op that started them.
+const MOST_NESTED: usize = 64;
+
+/// The critical path of a run, through its inner runs. Its steps and gaps cover the run's time exactly.
+#[derive(Default)]
+pub(super) struct Path<'a> {
+    pub steps: Vec<PathStep>,
+    /// The span of each step.
+    pub spans: Vec<(&'a RunRecord, &'a Span)>,
+    pub copies: Vec<(&'a RunRecord, &'a Span)>,
+    pub gaps: Gap,
+}
+
+struct Walk<'a, 'w> {
+    recording: &'a Recording,
+    requests: &'w Requests<'a>,
+    nets: &'w Nets<'a>,
+    outermost: &'a RunRecord,
+    /// By the number of workers.
+    full: BTreeMap<usize, Full>,
+    entered: HashSet<Uuid>,
+    /// The time that is accounted for. Clocks of different devices may disagree a little, and no time must count twice.
+    reached: u64,
+    /// Since the last step.
+    gap: Gap,
+    path: Path<'a>,
+}
+
+impl<'a> Path<'a> {
+    pub fn of(recording: &'a Recording, requests: &Requests<'a>, nets: &Nets<'a>, run: &'a RunRecord) -> Path<'a> {
+        let (full, gap, path) = Default::default();
+        let (entered, reached) = (HashSet::from([run.id]), run.asked);
+        let mut walk = Walk { recording, requests, nets, outermost: run, full, entered, reached, gap, path };
+        walk.follow(run, run.end, 0);
+        let gaps = walk.path.steps.iter().map(|step| step.gap).fold(walk.gap, Gap::plus);
+        Path { gaps, ..walk.path }
+    }
+
+    pub fn parts(&self) -> Vec<PathPart> {
+        let (mut parts, mut places) = (Vec::new(), BTreeMap::new());
+        for PathStep { net, device, duration, gap, .. } in &self.steps {
+            let place = *places.entry((net, device)).or_insert_with(|| {
+                parts.push(PathPart {
+                    net: net.clone(),
+                    device: *device,
+                    working: Duration::ZERO,
+                    gap: Gap::default(),
+                });
+                parts.len() - 1
+            });
+            let part = &mut parts[place];
+            (part.working, part.gap) = (part.working + *duration, part.gap.plus(*gap));
         }
-        gap.busy_device += time(busy);
-        steps.push(PathStep {
+        parts
+    }
+}
+
+impl<'a> Walk<'a, '_> {
+    /// Accounts for the time up to `time`, and gives how much that is.
+    fn advance(&mut self, time: u64) -> Duration {
+        let passed = time.saturating_sub(self.reached);
+        self.reached += passed;
+        Duration::from_nanos(passed)
+    }
+
+    /// Goes through a run that has been asked for, no further than `until`.
+    fn follow(&mut self, run: &'a RunRecord, until: u64, depth: usize) {
+        let (batch, admission) = (self.advance(run.closed().min(until)), self.advance(run.start.min(until)));
+        self.gap = self.gap.plus(Gap { batch, admission, ..Gap::default() });
+        for (wait, span) in critical_spans(run).into_iter().filter(|(_, span)| span.start <= until) {
+            let (start, end, workers) = (span.start.max(self.reached), span.end.min(until), run.net.workers);
+            let full = self.full.entry(workers).or_insert_with(|| Full::new(self.recording, self.outermost, workers));
+            let busy = Duration::from_nanos(full.held(run, span, self.reached, start));
+            let waited = self.advance(start);
+            self.gap.dependency += waited - busy;
+            if run.node(span).is_copy() {
+                let copying = self.advance(end);
+                self.gap.copy += busy + copying;
+                self.path.copies.push((run, span));
+                continue;
+            }
+            self.gap.busy_device += busy;
+            self.follow_span(run, (wait, span), end, depth);
+        }
+        let ending = self.advance(run.end.min(until));
+        self.gap.dependency += ending;
+    }
+
+    /// An op's own steps are what it did before, between and after the runs that it waited for.
+    fn follow_span(&mut self, run: &'a RunRecord, (mut wait, span): Link<'a>, end: u64, depth: usize) {
+        let mut awaited = self.requests.awaited_in(run, span);
+        awaited.retain(|request| depth < MOST_NESTED && self.entered.insert(request.run.id));
+        for request in &awaited {
+            if request.asked.min(end) > self.reached {
+                self.add_step(run, (wait.take(), span), request.asked.min(end));
+            }
+            self.follow(request.run, end, depth + 1);
+        }
+        if awaited.is_empty() || end > self.reached {
+            self.add_step(run, (wait, span), end);
+        }
+    }
+
+    fn add_step(&mut self, run: &'a RunRecord, (wait, span): Link<'a>, end: u64) {
+        let node = run.node(span);
+        let step = PathStep {
+            net: self.nets.name_of(run).into(),
+            run: run.number,
             ops: node.ops.clone(),
             op_type: node.op_type.clone(),
             name: node.name.clone(),
             device: node.device,
-            start: time(start - run.asked),
-            duration,
-            gap: std::mem::take(&mut gap),
+            start: Duration::from_nanos(self.reached - self.outermost.asked),
+            duration: self.advance(end),
+            gap: std::mem::take(&mut self.gap),
             reused_name: wait.filter(|wait| wait.kind == WaitKind::Reuse).map(|wait| wait.blob.clone()),
-        });
+        };
+        self.path.steps.push(step);
+        self.path.spans.push((run, span));
     }
-    gap.dependency += time(run.end - reached);
-    let gaps = steps.iter().map(|step| step.gap).fold(gap, Gap::plus);
-    (steps, gaps)
 }

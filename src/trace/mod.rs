@@ -34,8 +34,9 @@ pub use ringmail_trace::{Event, EventKind, Sampling};
 use ringmail_trace::{Recording, RunRecord, read_chrome, write_chrome};
 pub use tracer::{Subscription, Tracer};
 
-pub use crate::report::{DeviceLoad, Gap, OpGroup, Overview, PathStep, Report, ReusedName};
-use crate::{Error, ErrorKind, Limits, Result, Uuid, file, report};
+use crate::report::Nets;
+pub use crate::report::{DeviceLoad, Gap, NetOverview, OpGroup, Overview, PathPart, PathStep, Report, ReusedName};
+use crate::{Error, ErrorKind, Limits, Result, Uuid, file, nearest_hint, report};
 
 /// Recorded runs, from a [`Tracer`] or a file.
 #[derive(Clone, PartialEq)]
@@ -74,10 +75,28 @@ impl Trace {
         self.0.dropped_events
     }
 
-    /// The run that took the longest, or the last of equals. It is an error if the trace has none.
+    /// Its nets, in the order in which they were loaded.
+    pub fn nets(&self) -> Vec<NetOverview> {
+        Nets::of(&self.0).list()
+    }
+
+    /// The runs of the net that has this name among [`nets`](Self::nets). It is an error if none has.
+    pub fn runs_of(&self, net: &str) -> Result<Vec<TracedRun>> {
+        let nets = Nets::of(&self.0);
+        let runs: Vec<_> = self.0.runs.iter().filter(|run| nets.name_of(run) == net).cloned().map(TracedRun).collect();
+        if runs.is_empty() {
+            let hint = nearest_hint(net, nets.list().iter().map(|net| &*net.name));
+            return Err(Error::new(ErrorKind::BadInput, format!("the trace has no net `{net}`{hint}")));
+        }
+        Ok(runs)
+    }
+
+    /// The run that took the longest, or the last of equals. One that only other runs asked for counts only if all are such.
+    ///
+    /// It is an error if the trace has none.
     pub fn slowest(&self) -> Result<TracedRun> {
         self.runs()
-            .max_by_key(TracedRun::makespan)
+            .max_by_key(|run| (!run.is_inner(), run.makespan()))
             .ok_or_else(|| Error::new(ErrorKind::BadInput, "the trace has no runs"))
     }
 
@@ -104,6 +123,18 @@ impl fmt::Debug for Trace {
     }
 }
 
+/// One request of a recorded batch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct BatchMember {
+    /// How many of the batch's rows are its own.
+    pub rows: usize,
+    /// The identity of the recorded run whose op made it.
+    pub parent: Option<Uuid>,
+    /// The time from the request until the batch had drained.
+    pub latency: Duration,
+}
+
 /// One recorded run. Clones share it.
 #[derive(Clone)]
 pub struct TracedRun(Arc<RunRecord>);
@@ -124,7 +155,26 @@ impl TracedRun {
         self.0.id
     }
 
-    /// The time from its caller's request until it had drained.
+    /// The identity of the recorded run whose op started it. A batch has none, though its [members](Self::members) may.
+    pub fn parent(&self) -> Option<Uuid> {
+        self.0.parent.map(|parent| parent.id)
+    }
+
+    /// If it is a batch, its requests in the order of their rows.
+    pub fn members(&self) -> impl ExactSizeIterator<Item = BatchMember> {
+        self.0.members().iter().map(|member| BatchMember {
+            rows: member.rows,
+            parent: member.parent.map(|parent| parent.id),
+            latency: Duration::from_nanos(self.0.end.saturating_sub(member.asked)),
+        })
+    }
+
+    /// Whether it serves only the ops of other recorded runs.
+    pub fn is_inner(&self) -> bool {
+        self.0.callers().count() >= self.0.members().len().max(1)
+    }
+
+    /// The time from its caller's request until it had drained. For a batch, that is its first request.
     pub fn makespan(&self) -> Duration {
         Duration::from_nanos(self.0.end - self.0.asked)
     }

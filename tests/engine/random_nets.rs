@@ -136,7 +136,8 @@ impl Model {
     fn follow(&mut self, engine: &Engine, inputs: Blobs, outputs: &Outputs) {
         let net = ringmail_graph::import::read_net(self.text.as_bytes()).unwrap();
         self.state.extend(inputs);
-        let interpreter = Interpreter { registry: &self.registry, wait: &|later| engine.block_on(later) };
+        let wait = |later| engine.block_on(later);
+        let interpreter = Interpreter::new(&self.registry, &wait);
         interpreter.run(&net, &mut self.state, mix_seed(engine.seed(), self.runs - 1)).unwrap();
         for (name, value) in outputs.iter() {
             assert!(

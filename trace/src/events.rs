@@ -12,7 +12,7 @@ use crate::record::{Node, NodeKind, RunRecord, Sources, Span};
 pub enum EventKind {
     /// The whole run, from its caller's request until it had drained.
     Run,
-    /// The run waited for admission or, if the event has a device, a step that was ready waited to start.
+    /// The run waited for its batch and for admission or, if the event has a device, a step that was ready waited to start.
     Queue,
     /// A chain of two or more ops, from the start of its first to the end of its last.
     Chain,

@@ -19,7 +19,7 @@ pub use chrome::{Track, Tracks, read_chrome, write_chrome};
 pub use events::{Event, EventKind};
 pub use files::FileStem;
 pub use hosts::{PartOutline, PartRecord, PartTrace};
-pub use record::{Node, NodeKind, Outline, Recording, RunRecord, Sources, Span, Wait, WaitKind};
+pub use record::{Batch, Caller, Member, Node, NodeKind, Outline, Recording, RunRecord, Sources, Span, Wait, WaitKind};
 pub use sampling::{Sampling, SamplingInternals, TraceSettings};
 pub use step_times::{Mark, StepTimes};
 pub use traced_plan::{DrainedRun, TracedPlan};

@@ -122,18 +122,59 @@ pub struct Span {
     pub end: u64,
 }
 
+/// The run whose op has made a request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Caller {
+    /// The run's identity.
+    pub id: Uuid,
+    /// The op's index in the outermost net. There is none for a callback or an observer.
+    pub op: Option<usize>,
+}
+
+/// One request of a batch.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Member {
+    /// How many of the batch's rows are its own.
+    pub rows: usize,
+    /// When it was made.
+    #[serde(rename = "asked_ns")]
+    pub asked: u64,
+    /// Who made it, if that is a recorded run.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub parent: Option<Caller>,
+}
+
+/// What a run that is a batch has beyond others.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Batch {
+    /// When it stopped waiting for more members.
+    #[serde(rename = "closed_ns")]
+    pub closed: u64,
+    /// Its requests, in the order of their rows.
+    pub members: Vec<Member>,
+}
+
 /// One recorded run.
 #[derive(Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct RunRecord {
     /// Its net.
     #[serde(skip)]
     pub net: Arc<Outline>,
+    /// Tells its net from others of the same name. Nets that were loaded later have larger ones. It is 0 in version 1.
+    #[serde(default)]
+    pub net_id: u64,
     /// How many runs of the net started before it.
     #[serde(rename = "run")]
     pub number: u64,
     /// Its identity, in logs too.
     pub id: Uuid,
-    /// When its caller asked for it.
+    /// Who asked for it, if that is a recorded run and this is no batch.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub parent: Option<Caller>,
+    /// It is there if the run is a batch.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub batch: Option<Batch>,
+    /// When its caller asked for it, or the first of its members was made.
     #[serde(rename = "asked_ns")]
     pub asked: u64,
     /// When it was admitted.
@@ -174,6 +215,22 @@ impl RunRecord {
     /// The step that a span is of.
     pub fn node(&self, span: &Span) -> &Node {
         &self.net.steps[span.step as usize]
+    }
+
+    /// Its requests, if it is a batch.
+    pub fn members(&self) -> &[Member] {
+        self.batch.as_ref().map_or(&[], |batch| &batch.members)
+    }
+
+    /// The recorded runs that have asked for it, each with the time of its request.
+    pub fn callers(&self) -> impl Iterator<Item = (Caller, u64)> {
+        let members = self.members().iter().filter_map(|member| Some((member.parent?, member.asked)));
+        self.parent.map(|parent| (parent, self.asked)).into_iter().chain(members)
+    }
+
+    /// When it stopped waiting for the other members of its batch, and began to wait for admission.
+    pub fn closed(&self) -> u64 {
+        self.batch.as_ref().map_or(self.asked, |batch| batch.closed.min(self.start).max(self.asked))
     }
 
     /// Whether the run failed in this step. For a failure inside a branch, that is the `If`.

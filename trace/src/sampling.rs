@@ -17,6 +17,8 @@ enum Mode {
 }
 
 /// Which runs a tracer records, and where they go: to memory, or with a folder to files. A batch is a run.
+///
+/// A run that an op starts is recorded if its outer run is, and goes to the same place.
 #[derive(Clone, Debug, PartialEq)]
 #[must_use]
 pub struct Sampling {

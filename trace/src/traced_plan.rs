@@ -6,7 +6,6 @@ use parking_lot::Mutex;
 use ringmail_devices::Failure;
 use ringmail_graph::Plan;
 use ringmail_graph::program::Program;
-use uuid::Uuid;
 
 use crate::hosts::{Joined, PartOutline, PartTrace, join};
 use crate::outline::{Layout, describe};
@@ -40,12 +39,12 @@ impl TracedPlan {
         })
     }
 
-    /// A record with the run's spans and its failure, and nothing else.
-    fn spans_of(&self, times: &StepTimes, failure: Option<&Failure>) -> RunRecord {
+    /// Gives a record its net, its spans and its failure.
+    fn complete(&self, record: RunRecord, times: &StepTimes, failure: Option<&Failure>) -> RunRecord {
         let (net, layout) = self.outline();
         let (error, failed_op) =
             (failure.map(|failure| failure.message.clone()), failure.and_then(|failure| failure.op));
-        let mut run = RunRecord { net: net.clone(), error, failed_op, ..RunRecord::default() };
+        let mut run = RunRecord { net: net.clone(), error, failed_op, ..record };
         times.copy_to(&mut run, layout);
         run
     }
@@ -53,7 +52,7 @@ impl TracedPlan {
     /// On a worker, what to tell the client of a run that has drained.
     pub fn part_trace(&self, times: &StepTimes, failure: Option<&Failure>, with_outline: bool) -> PartTrace {
         let as_json = || serde_json::to_string(&PartOutline::new(&self.plan, self.outline())).ok();
-        let spans = self.spans_of(times, failure).spans;
+        let spans = self.complete(RunRecord::default(), times, failure).spans;
         PartTrace {
             outline: with_outline.then(as_json).flatten(),
             spans: spans.iter().map(|span| (span.step, span.lane, span.start, span.end)).collect(),
@@ -61,24 +60,24 @@ impl TracedPlan {
     }
 }
 
-/// A traced run as it has left things. The fields are those of [`RunRecord`], where it has them.
-#[expect(missing_docs)]
+/// A traced run as it has left things.
 pub struct DrainedRun {
+    /// Its plan.
     pub plan: Arc<TracedPlan>,
-    pub number: u64,
-    pub id: Uuid,
-    pub asked: u64,
-    pub start: u64,
-    pub end: u64,
+    /// Its record, but for the net, the spans and the failure.
+    pub record: RunRecord,
+    /// Why it failed.
     pub failure: Option<Box<Failure>>,
+    /// The times of its steps.
     pub times: Arc<StepTimes>,
 }
 
 impl DrainedRun {
     /// Its record, with the spans of all hosts.
     pub fn into_record(self) -> RunRecord {
-        let DrainedRun { plan: traced, number, id, asked, start, end, failure, times } = self;
-        let mut run = RunRecord { number, id, asked, start, end, ..traced.spans_of(&times, failure.as_deref()) };
+        let DrainedRun { plan: traced, record, failure, times } = self;
+        let RunRecord { asked, start, end, .. } = record;
+        let mut run = traced.complete(record, &times, failure.as_deref());
         let parts = times.take_parts();
         if traced.plan.links.is_some() || !parts.is_empty() {
             join(&mut run, &traced.plan, traced.outline(), parts, &mut traced.joined.lock());

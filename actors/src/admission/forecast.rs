@@ -188,6 +188,10 @@ impl RunTiming {
         Some(timings.estimate.saturating_mul(2u32.saturating_pow(doublings)))
     }
 
+    pub(crate) fn due(&self) -> Option<Due> {
+        self.due
+    }
+
     /// By when a run that this one waits for must end, if this one is to end in time.
     pub(crate) fn due_for_inner(&self) -> Option<Due> {
         let (Due { at, limit }, rest) = (self.due?, self.forecast.past.lock().after_waits.estimate);

@@ -32,7 +32,7 @@ struct State {
     failure: Option<Box<Failure>>,
     logger: Option<Logger>,
     caller: Option<Waker>,
-    /// The runs that its ops are blocked on.
+    /// The runs that its ops have started.
     inner: Vec<Weak<Control>>,
     on_stop: Vec<Box<dyn FnOnce() + Send>>,
     last_word: Option<LastWord>,
@@ -49,7 +49,7 @@ pub struct Control {
 }
 
 fn outer_failed() -> Failure {
-    Failure::new(ErrorKind::Cancelled, "the run whose op was waiting for this one has ended")
+    Failure::new(ErrorKind::Cancelled, "the run whose op started this one has failed")
 }
 
 impl Control {
@@ -95,10 +95,15 @@ impl Control {
         inner.iter().filter_map(Weak::upgrade).for_each(|inner| inner.fail(outer_failed()));
     }
 
-    /// Has a run that one of this one's ops is blocked on end with this one.
+    /// Has a run that one of this one's ops has started fail if this one does.
     pub(crate) fn take_along(&self, inner: &Arc<Control>) {
         let mut state = self.state.lock();
-        state.inner.retain(|earlier| earlier.strong_count() > 0);
+        // Forgetting those that have ended only when the list is full keeps a wide fan-out linear.
+        if state.inner.len() == state.inner.capacity() {
+            state.inner.retain(|earlier| earlier.strong_count() > 0);
+            let live = state.inner.len();
+            state.inner.reserve(live);
+        }
         state.inner.push(Arc::downgrade(inner));
         drop(state);
         if self.is_stopped() {

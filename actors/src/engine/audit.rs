@@ -4,11 +4,13 @@ use parking_lot::Mutex;
 use ringmail_devices::{DType, ErrorKind, Failure, StandardFloats, Tensor, TensorInternals, Value, ValueInternals};
 use ringmail_graph::Plan;
 use ringmail_graph::interpret::{Blobs, Interpreter};
-use ringmail_ops::Registry;
 use ringmail_ops::builtin::converted;
+use ringmail_ops::builtin::planned::Unpadded;
+use ringmail_ops::{OpError, OpResult, Registry};
 
 use crate::control::decision::Finished;
 use crate::executor::drive::block_on;
+use crate::nesting::calls::{Calls, OpKey};
 use crate::state::entry::Named;
 
 #[derive(Default)]
@@ -39,18 +41,10 @@ impl Audit {
         self.0.lock().clone()
     }
 
-    pub fn check(
-        &self,
-        registry: &Registry,
-        plan: &Plan,
-        inputs: Vec<Value>,
-        state: &[Named],
-        seed: u64,
-        answer: &Result<Finished, Failure>,
-    ) {
+    pub fn check(&self, repeat: &Repeat<'_>, inputs: &[Value], answer: &Result<Finished, Failure>) {
         let _floats = StandardFloats::enter();
         let finding = match answer {
-            Ok(finished) => compare(registry, plan, inputs, state, seed, finished),
+            Ok(finished) => repeat.compare_requests(inputs, finished),
             Err(failure) => (failure.kind == ErrorKind::Corrupted).then(|| failure.message.clone()),
         };
         self.0.lock().extend(finding);
@@ -71,34 +65,63 @@ fn widened(value: &Value) -> Value {
     halves.and_then(|halves| converted(halves, DType::F32).ok()).map_or_else(|| value.clone(), Value::from)
 }
 
-fn compare(
-    registry: &Registry,
-    plan: &Plan,
-    inputs: Vec<Value>,
-    state: &[Named],
-    seed: u64,
-    finished: &Finished,
-) -> Option<String> {
-    let on_hosts = |values: &[Value]| values.iter().map(peek).collect::<Option<Vec<_>>>();
-    let (inputs, outputs) = (on_hosts(&inputs)?, on_hosts(&finished.outputs)?);
-    let mut blobs: Blobs = plan.inputs.iter().map(|port| port.name.to_string()).zip(inputs).collect();
-    for (name, entry) in state {
-        // If the state has since been lost with its device, there is nothing to compare with.
-        blobs.insert(name.to_string(), peek(&entry.nearest())?);
+/// What it takes to repeat a run, apart from its inputs.
+pub(crate) struct Repeat<'a> {
+    pub registry: &'a Registry,
+    pub plan: &'a Plan,
+    pub state: &'a [Named],
+    pub seed: u64,
+    pub calls: &'a Calls,
+}
+
+fn peek_all(values: &[Value]) -> Option<Vec<Value>> {
+    values.iter().map(peek).collect()
+}
+
+impl Repeat<'_> {
+    fn difference(&self, got: &Value, expected: &Value) -> Option<String> {
+        match self.plan.may_round_operands {
+            true => difference(&widened(got), &widened(expected), ROUNDED_TOLERANCE),
+            false => difference(got, expected, 1e-4),
+        }
     }
-    let interpreter = Interpreter { registry, wait: &block_on };
-    if let Err(failure) = interpreter.run(&plan.program.net, &mut blobs, seed) {
-        return Some(format!("a run succeeded, but in order it fails: {}", failure.message));
+
+    /// What an op that has started other runs made of their answers, if it was given the right inputs.
+    fn answer_of(&self, op: OpKey, inputs: &[Value]) -> Option<OpResult<Vec<Value>>> {
+        let call = self.calls.get(op)?;
+        let mut given = call.inputs.iter().zip(inputs).enumerate().filter(|(_, (got, _))| got.is_set());
+        let wrong = given.find_map(|(index, (got, expected))| Some((index, self.difference(got, expected)?)));
+        Some(match wrong {
+            Some((index, how)) => Err(OpError::input(index, format!("differed in the run: it {how}"))),
+            None => Ok(peek_all(&call.outputs).unwrap_or(call.outputs)),
+        })
     }
-    let outputs = plan.outputs.iter().zip(outputs).map(|(port, value)| ("output", &port.name, value));
-    let written = plan.state_writes.iter().zip(&finished.state);
-    let state = written.filter_map(|(write, value)| Some(("state", &write.port.name, peek(value)?)));
-    outputs.chain(state).find_map(|(role, name, got)| {
-        let expected = &blobs.get(&**name).cloned().unwrap_or(Value::UNSET);
-        let how = match plan.may_round_operands {
-            true => difference(&widened(&got), &widened(expected), ROUNDED_TOLERANCE),
-            false => difference(&got, expected, 1e-4),
-        }?;
-        Some(format!("the {role} `{name}` differs from the sequential answer: it {how}"))
-    })
+
+    /// Each request of an unpadded batch is compared with what it gets alone.
+    fn compare_requests(&self, inputs: &[Value], Finished { outputs, state }: &Finished) -> Option<String> {
+        let Some(count) = Unpadded::count_in(inputs) else { return self.compare(inputs, outputs, state) };
+        let (inputs, outputs) = (Unpadded::by_request(inputs, count).ok()?, Unpadded::by_request(outputs, count).ok()?);
+        inputs.iter().zip(&outputs).find_map(|(inputs, outputs)| self.compare(inputs, outputs, state))
+    }
+
+    fn compare(&self, inputs: &[Value], outputs: &[Value], written: &[Value]) -> Option<String> {
+        let (plan, inputs, outputs) = (self.plan, peek_all(inputs)?, peek_all(outputs)?);
+        let mut blobs: Blobs = plan.inputs.iter().map(|port| port.name.to_string()).zip(inputs).collect();
+        for (name, entry) in self.state {
+            // If the state has since been lost with its device, there is nothing to compare with.
+            blobs.insert(name.to_string(), peek(&entry.nearest())?);
+        }
+        let known = &|seed, op, inputs: &[Value]| self.answer_of((seed, op), inputs);
+        let interpreter = Interpreter { known, ..Interpreter::new(self.registry, &block_on) };
+        if let Err(failure) = interpreter.run(&plan.program.net, &mut blobs, self.seed) {
+            return Some(format!("a run succeeded, but in order it fails: {}", failure.message));
+        }
+        let outputs = plan.outputs.iter().zip(outputs).map(|(port, value)| ("output", &port.name, value));
+        let written = plan.state_writes.iter().zip(written);
+        let state = written.filter_map(|(write, value)| Some(("state", &write.port.name, peek(value)?)));
+        outputs.chain(state).find_map(|(role, name, got)| {
+            let how = self.difference(&got, &blobs.get(&**name).cloned().unwrap_or(Value::UNSET))?;
+            Some(format!("the {role} `{name}` differs from the sequential answer: it {how}"))
+        })
+    }
 }

@@ -8,12 +8,15 @@ use ringmail_devices::pool::StandIn;
 
 use super::lineage::EngineId;
 use super::parent::{Nesting, Parent};
+use crate::admission::semaphore::Priority;
 
 /// A run, as the requests that its ops make see it.
 pub(crate) trait EnclosingRun: Sync + 'static {
     fn engine(&self) -> EngineId;
 
-    /// The run as a parent in its own engine, whose op is blocked and takes up nothing.
+    fn priority(&self) -> Priority;
+
+    /// The run as a parent in its own engine, whose op takes up nothing.
     fn as_parent(&self) -> Parent;
 
     /// Starts a thread that does the work which a blocked op may be waiting for.
@@ -35,6 +38,29 @@ enum Place {
 
 thread_local! {
     static PLACE: Cell<Place> = const { Cell::new(Place::Outside) };
+    static STEP: Cell<Option<StepId>> = const { Cell::new(None) };
+}
+
+/// A run's id, and one of its steps.
+pub(crate) type StepId = (u64, u32);
+
+/// Says which step the thread is in, until it is dropped. Only the steps of watched runs are told apart.
+pub(crate) struct AtStep(Option<StepId>);
+
+impl AtStep {
+    pub fn enter(step: Option<StepId>) -> AtStep {
+        AtStep(STEP.replace(step))
+    }
+
+    pub fn current() -> Option<StepId> {
+        STEP.get()
+    }
+}
+
+impl Drop for AtStep {
+    fn drop(&mut self) {
+        STEP.set(self.0);
+    }
 }
 
 /// Marks the thread until it is dropped.
@@ -70,19 +96,25 @@ pub(crate) fn with_current_run<T>(look: impl FnOnce(&dyn EnclosingRun) -> T) -> 
     Some(look(unsafe { &*run }))
 }
 
+/// The priority of a request that is made now, unless it is given its own.
+#[inline]
+pub fn inherited_priority() -> Priority {
+    with_current_run(|run| run.priority()).unwrap_or_default()
+}
+
 /// The parent of a request to `engine` that is made now. `caller_blocks` is whether the thread is to block on the answer.
 #[inline]
 pub(crate) fn current_parent(engine: EngineId, caller_blocks: bool) -> Option<Box<Parent>> {
     with_current_run(|run| {
-        let mut parent = run.as_parent();
+        let holds_worker = holds_any_worker();
+        let mut parent = Parent { deadline: None, is_blocked: caller_blocks || holds_worker, ..run.as_parent() };
         if run.engine() != engine {
             // A write that comes back by way of another engine is refused rather than left to hang.
-            return Box::new(Parent { lineage: parent.lineage.with_waiting(true), ..Parent::default() });
+            let Parent { lineage, control, is_blocked, .. } = parent;
+            return Box::new(Parent { lineage: lineage.with_waiting(true), control, is_blocked, ..Parent::default() });
         }
-        let holds_worker = holds_any_worker();
         parent.nesting.holds_worker |= holds_worker;
         parent.nesting.blocks_futures |= caller_blocks && !holds_worker;
-        parent.blocked.take_if(|_| !caller_blocks && !holds_worker);
         Box::new(parent)
     })
 }
@@ -91,10 +123,10 @@ pub(crate) fn current_parent(engine: EngineId, caller_blocks: bool) -> Option<Bo
 #[inline]
 pub(crate) fn detached_parent(engine: EngineId) -> Option<Box<Parent>> {
     with_current_run(|run| {
-        let Parent { nesting, lineage, .. } = run.as_parent();
-        let tier = if run.engine() == engine { nesting.tier } else { Default::default() };
-        let nesting = Nesting { tier, ..Nesting::default() };
-        Box::new(Parent { nesting, lineage: lineage.with_waiting(false), ..Parent::default() })
+        let Parent { nesting, lineage, deadline, control, sampled, .. } = run.as_parent();
+        let parent = Parent { lineage: lineage.with_waiting(false), control, ..Parent::default() };
+        let nesting = Nesting { tier: nesting.tier, ..Nesting::default() };
+        Box::new(if run.engine() == engine { Parent { nesting, deadline, sampled, ..parent } } else { parent })
     })
 }
 

@@ -1,10 +1,12 @@
 //! The run whose op makes a request, as the request knows it.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use ringmail_devices::pool::Tier;
 
 use super::lineage::{Lineage, LockId};
+use super::sampling::{Sampled, TracedMember};
 use crate::control::caller::Due;
 use crate::control::decision::Control;
 
@@ -15,8 +17,13 @@ pub struct Parent {
     pub(crate) lineage: Lineage,
     /// When they will have no more use for an answer.
     pub(crate) due: Option<Due>,
-    /// That of the op's run, if the op is blocked, and so cannot drop the future when that run fails.
-    pub(crate) blocked: Option<Arc<Control>>,
+    /// The run's deadline, if the op may not be waiting for the answer, so that the run's end would not end the request.
+    pub(crate) deadline: Option<Due>,
+    /// That of the op's run, whose failure cancels the request.
+    pub(crate) control: Option<Arc<Control>>,
+    /// Whether the op is blocked, and so cannot drop the future when its run fails.
+    pub(crate) is_blocked: bool,
+    pub(crate) sampled: Sampled,
 }
 
 /// What the outer runs take up of this engine while they wait.
@@ -35,6 +42,13 @@ pub(crate) struct Nesting {
 pub struct BatchKey {
     nesting: Nesting,
     pub(crate) held_locks: Vec<LockId>,
+}
+
+impl TracedMember {
+    /// A request for so many rows that is made at this time.
+    pub fn new(rows: usize, asked: Duration, parent: Option<&Parent>) -> TracedMember {
+        TracedMember { rows, asked, sampled: parent.map(|parent| parent.sampled.clone()).unwrap_or_default() }
+    }
 }
 
 impl Parent {

@@ -15,6 +15,7 @@ use crate::admission::permits::{AdmissionRequest, Permits, Queueing, Reservation
 use crate::admission::semaphore::Priority;
 use crate::control::decision::Control;
 use crate::frame::IdleFrame;
+use crate::nesting::calls::Calls;
 use crate::remote::Assignment;
 use crate::run::remote_hooks::RunParams;
 use crate::run::root::{Admitted, Launch, Root};
@@ -29,6 +30,7 @@ pub(super) struct Start {
     pub binding: Arc<Binding>,
     pub seed: u64,
     pub far_state: Arc<[Named]>,
+    pub calls: Arc<Calls>,
 }
 
 /// It is set as the run starts.
@@ -166,23 +168,25 @@ impl LoadedNet {
         let mut params =
             assignment.as_ref().and_then(|assignment| assignment.params).unwrap_or_else(|| self.next_run());
         params.is_checked |= self.services().config().sanity_check.watches(params.number);
-        if let Some(audited) = audited {
+        let calls = audited.map(|audited| {
             let far_state = assignment.as_ref().map(|assignment| assignment.far_state.clone()).unwrap_or_default();
             let (inputs, binding) = (request.inputs.clone(), binding.clone());
-            audited.get_or_init(|| Start { inputs, binding, seed: params.seed, far_state });
-        }
+            let start = Start { inputs, binding, seed: params.seed, far_state, calls: Arc::default() };
+            audited.get_or_init(|| start).calls.clone()
+        });
         let started = Started::of(binding.loaded());
         let root = Root {
             binding,
             number: (!self.is_init).then_some(params.number),
             priority: request.priority,
             parent: request.parent,
+            calls,
             timing: request.timing,
             callbacks: Mutex::new(request.callbacks),
             remote: assignment.map(|assignment| assignment.hooks),
         };
-        let (control, inputs) = (control.clone(), request.inputs);
-        root.start(&self.context, Launch { control, admitted, frame, inputs, params, asked, may_join });
+        let (control, inputs, batch) = (control.clone(), request.inputs, request.batch);
+        root.start(&self.context, Launch { control, admitted, frame, inputs, params, asked, batch, may_join });
         started
     }
 

@@ -21,7 +21,7 @@ use crate::admission::semaphore::Priority;
 use crate::control::caller::{Caller, Due, Limits, Reply};
 use crate::control::decision::{Control, Finished};
 use crate::control::stats::{Counters, Stats};
-use crate::engine::audit::Audit;
+use crate::engine::audit::{Audit, Repeat};
 use crate::engine::runtime::Runtime;
 use crate::executor::background::Spawned;
 use crate::executor::drive::block_on;
@@ -234,10 +234,11 @@ impl LoadedNet {
         let answer = services.driver().drive(answer).await;
         caller.seen(&answer);
         if let Some((audit, audited)) = self.audit.as_ref().zip(audited)
-            && let Some(Start { inputs, binding, seed, far_state }) = audited.get()
+            && let Some(Start { inputs, binding, seed, far_state, calls }) = audited.get()
         {
             let state: Vec<_> = binding.named_entries().chain(far_state.iter().cloned()).collect();
-            audit.check(&services.config().registry, binding.plan(), inputs.clone(), &state, *seed, &answer);
+            let registry = &services.config().registry;
+            audit.check(&Repeat { registry, plan: binding.plan(), state: &state, seed: *seed, calls }, inputs, &answer);
         }
         answer.map(|finished| finished.outputs)
     }
@@ -245,13 +246,20 @@ impl LoadedNet {
     /// Sets a request's limits going, and notes the op that it comes from. It gives its deadline, or an outer run's.
     fn receive(&self, request: &mut RunRequest) -> (Caller<'_>, Option<Due>) {
         let (clock, counters) = (self.services().clock(), request.reservation.is_none().then_some(&self.counters));
-        let own = request.limits.deadline.map(|limit| Due { at: clock.now().saturating_add(limit), limit });
-        let caller = Caller::new(clock, counters, std::mem::take(&mut request.limits));
         request.parent = current_parent(self.services().id(), request.caller_blocks).or(request.parent.take());
-        if let Some(blocked) = request.parent.as_mut().and_then(|parent| parent.blocked.take()) {
-            blocked.take_along(&caller.control);
+        let mut limits = std::mem::take(&mut request.limits);
+        let (mut outer, mut outer_due) = (None, None);
+        if let Some(parent) = &mut request.parent {
+            limits.deadline = limits.deadline.or_else(|| Some(parent.deadline?.at.saturating_sub(clock.now())));
+            (outer, outer_due) =
+                (parent.control.take().filter(|_| parent.is_blocked || limits.cancel.is_none()), parent.due);
         }
-        (caller, Due::earlier(own, request.parent.as_ref().and_then(|parent| parent.due)))
+        let own_due = limits.deadline.map(|limit| Due { at: clock.now().saturating_add(limit), limit });
+        let caller = Caller::new(clock, counters, limits);
+        if let Some(outer) = outer {
+            outer.take_along(&caller.control);
+        }
+        (caller, Due::earlier(own_due, outer_due))
     }
 
     /// What times a run with these inputs.

@@ -10,6 +10,7 @@ use crate::admission::semaphore::Priority;
 use crate::admission::traffic::Waiting;
 use crate::control::caller::Limits;
 use crate::nesting::parent::Parent;
+use crate::nesting::sampling::TracedBatch;
 use crate::remote::Assignment;
 use crate::run::observer::Observer;
 use crate::run::root::Callback;
@@ -55,6 +56,8 @@ pub struct RunRequest {
     pub caller_blocks: bool,
     /// The run whose op has asked for this one.
     pub parent: Option<Box<Parent>>,
+    /// A batch's members, for traces.
+    pub batch: Option<Box<TracedBatch>>,
     /// A batch's timing. Other runs get one if they have a deadline.
     pub timing: Option<Arc<RunTiming>>,
     /// On a worker, what makes it a part of a client's run.

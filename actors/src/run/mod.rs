@@ -39,11 +39,14 @@ use sanity::{Check, Checker, Origins};
 use watch::Watch;
 
 use crate::actor::addresses::Actors;
+use crate::admission::semaphore::Priority;
 use crate::control::decision::Control;
 use crate::frame::Frame;
-use crate::nesting::current::EnclosingRun;
+use crate::nesting::calls::OpKey;
+use crate::nesting::current::{AtStep, EnclosingRun};
 use crate::nesting::lineage::{EngineId, Lineage, LockId, RunKey};
 use crate::nesting::parent::{Nesting, Parent};
+use crate::nesting::sampling::Sampled;
 use crate::schedule::costs::stated_cost;
 use crate::schedule::order::Schedule;
 use crate::schedule::tuner::{RunSchedule, Tuner};
@@ -69,7 +72,7 @@ pub(crate) struct Run {
     gate: Option<Arc<Gate>>,
     /// Where its first items queue. A run that others may wait for goes before new ones.
     tier: Tier,
-    /// Whether `watch`, `checker` or `schedule` looks at steps. If not, a step pays for this one test alone.
+    /// Whether `watch`, `checker`, `schedule` or the audit looks at steps. If not, a step pays for this one test alone.
     is_watched: bool,
     watch: Option<Box<Watch>>,
     checker: Option<Checker>,
@@ -215,6 +218,10 @@ impl Run {
         RunKey { engine: self.services().id(), id: self.id }
     }
 
+    fn op_key(&self, step: u32) -> OpKey {
+        (self.seed, self.step(step).origin)
+    }
+
     /// The lock of the workspace that it is writing.
     fn own_lock(&self) -> Option<LockId> {
         self.root().binding.plan().writes_state().then(|| self.net.workspace().write_lock().id())
@@ -317,14 +324,25 @@ impl EnclosingRun for Run {
         self.services().id()
     }
 
+    fn priority(&self) -> Priority {
+        self.root().priority
+    }
+
     fn as_parent(&self) -> Parent {
         let (root, none) = (self.root(), Parent::default());
+        let step = AtStep::current().filter(|&(run, _)| run == self.id).map(|(_, step)| step);
+        if let Some((calls, step)) = root.calls.as_ref().zip(step) {
+            calls.note_request(self.op_key(step));
+        }
         let Parent { nesting, lineage, .. } = root.parent.as_deref().unwrap_or(&none);
         Parent {
             nesting: Nesting { tier: root.tier(), ..*nesting },
             lineage: lineage.through(self.key(), self.own_lock()),
             due: root.timing.as_ref().and_then(|timing| timing.due_for_inner()),
-            blocked: Some(self.control.clone()),
+            deadline: root.timing.as_ref().and_then(|timing| timing.due()),
+            control: Some(self.control.clone()),
+            is_blocked: false,
+            sampled: Sampled::WithOuter(self.watch().and_then(|watch| watch.call_from(step))),
         }
     }
 

@@ -21,7 +21,9 @@ use crate::admission::permits::Permits;
 use crate::admission::semaphore::Priority;
 use crate::control::decision::{Control, Finished};
 use crate::frame::IdleFrame;
+use crate::nesting::calls::Calls;
 use crate::nesting::parent::Parent;
+use crate::nesting::sampling::{Origin, Sampled, TracedBatch};
 use crate::state::binding::Binding;
 use crate::state::entry::Entry;
 
@@ -42,6 +44,8 @@ pub(crate) struct Root {
     pub number: Option<u64>,
     pub priority: Priority,
     pub parent: Option<Box<Parent>>,
+    /// It is there if the run is to be compared with the sequential interpreter.
+    pub calls: Option<Arc<Calls>>,
     pub timing: Option<Arc<RunTiming>>,
     pub callbacks: Mutex<Vec<Option<Callback>>>,
     pub remote: Option<Arc<dyn RemoteHooks>>,
@@ -58,6 +62,7 @@ pub(crate) struct Launch {
     pub params: RunParams,
     /// When it was asked for, if it may be recorded.
     pub asked: Option<Duration>,
+    pub batch: Option<Box<TracedBatch>>,
     /// Whether the calling thread may work on it.
     pub may_join: bool,
 }
@@ -66,7 +71,7 @@ impl Root {
     /// Starts the run, with the plan of its binding.
     #[inline(always)]
     pub fn start(self, net: &Arc<NetContext>, launch: Launch) {
-        let Launch { control, admitted, mut frame, inputs, params, asked, may_join } = launch;
+        let Launch { control, admitted, mut frame, inputs, params, asked, batch, may_join } = launch;
         let (services, loaded, remote) = (net.services(), self.binding.loaded(), self.remote.clone());
         let (plan, id) = (loaded.plan(), services.new_id());
         for (port, value) in plan.inputs.iter().zip(inputs) {
@@ -82,7 +87,8 @@ impl Root {
         let watch = if params.is_traced {
             net.watcher().watch_for_client(watched)
         } else {
-            net.watcher().watch(watched, asked)
+            let sampled = self.parent.as_ref().map_or(&Sampled::ByItself, |parent| &parent.sampled);
+            net.watcher().watch(watched, asked, batch.as_deref().map_or(Origin::Request(sampled), Origin::Batch))
         };
         let (schedule, workers) = (loaded.tuner().clone().begin_run(), loaded.tuner().workers());
         let joins_in = may_join && plan.program.cpu_only && !plan.writes_state();
@@ -94,7 +100,10 @@ impl Root {
             seed: params.seed,
             gate: (workers < services.config().workers).then(|| Gate::new(workers)),
             tier: self.tier(),
-            is_watched: schedule.is_timed() || checker.is_some() || watch.as_ref().is_some_and(|it| it.sees_steps()),
+            is_watched: schedule.is_timed()
+                || checker.is_some()
+                || self.calls.is_some()
+                || watch.as_ref().is_some_and(|it| it.sees_steps()),
             schedule,
             watch,
             checker,

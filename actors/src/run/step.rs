@@ -19,7 +19,8 @@ use super::Run;
 use super::bodies::{start_branch, start_loop};
 use super::observer::Queued;
 use crate::frame::{OpRunner, Ran, StepSlots};
-use crate::nesting::current::Inside;
+use crate::nesting::calls::Call;
+use crate::nesting::current::{AtStep, Inside};
 use crate::schedule::item::Item;
 
 /// Why a step has not ended though the worker has done its part. An ordinary op has none of these.
@@ -101,6 +102,7 @@ pub(crate) unsafe fn begin(run: &Run, step: u32, host: &dyn Host, worker: usize)
     if !run.is_watched {
         return begin_plain(run, step, slots, host);
     }
+    let _at = AtStep::enter(Some((run.id, step)));
     let mut begin_watched = || match before(run, step, slots, host, worker) {
         Ok(()) if run.schedule.is_timed() => begin_timed(run, step, slots, host),
         Ok(()) => begin_plain(run, step, slots, host),
@@ -202,7 +204,7 @@ unsafe fn await_future(run: &Arc<Run>, step: u32, later: Later) {
     let (waiting, is_crossing, services) = (run.clone(), run.step(step).crossing().is_some(), run.services());
     let start = (!is_crossing && run.root().timing.is_some()).then(|| services.clock().now());
     let wait = async move {
-        let outputs = until_stopped(&waiting, later).await;
+        let outputs = until_stopped(&waiting, step, later).await;
         if let Some((timing, start)) = waiting.root().timing.as_ref().zip(start) {
             timing.note_wait(start..waiting.services().clock().now(), outputs.is_ok());
         }
@@ -222,7 +224,7 @@ unsafe fn await_future(run: &Arc<Run>, step: u32, later: Later) {
 }
 
 /// Waits for an op's future, or drops it when the run fails.
-async fn until_stopped(run: &Run, later: Later) -> OpResult<Vec<Value>> {
+async fn until_stopped(run: &Run, step: u32, later: Later) -> OpResult<Vec<Value>> {
     let waker = Arc::new(Mutex::new(None::<Waker>));
     let to_wake = waker.clone();
     run.control.on_stop(move || {
@@ -232,7 +234,7 @@ async fn until_stopped(run: &Run, later: Later) -> OpResult<Vec<Value>> {
     });
     let mut later = Some(later);
     poll_fn(|cx: &mut Context<'_>| {
-        let _inside = Inside::future_of(run);
+        let _inside = (Inside::future_of(run), AtStep::enter(Some((run.id, step))));
         *waker.lock() = Some(cx.waker().clone());
         // The future is moved into the guard, as dropping it may panic too.
         let polled = contain_panic(|| match later.take().filter(|_| !run.control.is_stopped()) {
@@ -282,8 +284,13 @@ pub(crate) unsafe fn end(run: &Run, step: u32, host: &dyn Host) {
 #[cold]
 fn after(run: &Run, step: u32, slots: &StepSlots<'_>, host: &dyn Host) {
     run.note_end(step);
+    let values = || Call { inputs: slots.inputs().cloned().collect(), outputs: slots.outputs().cloned().collect() };
+    // A copy or a change of layout has the origin of the op that it works for.
+    if let Some(calls) = run.root().calls.as_ref().filter(|_| !run.program.details[step as usize].members.is_empty()) {
+        calls.note_end(run.op_key(step), values);
+    }
     let Some(check) = run.check() else { return };
-    let (inputs, outputs) = (Vec::from_iter(slots.inputs().cloned()), Vec::from_iter(slots.outputs().cloned()));
+    let Call { inputs, outputs } = values();
     if let Err(failure) = check.after(step, &inputs, &outputs, host) {
         run.control.fail(failure);
     }

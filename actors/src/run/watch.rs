@@ -7,7 +7,7 @@ use ringmail_devices::{Clock, ErrorKind, Failure, nanos};
 use ringmail_graph::program::{Program, StepAction};
 use ringmail_ops::OpError;
 use ringmail_ops::exec::contain_panic;
-use ringmail_trace::{DrainedRun, Mark, PartRecord, PartTrace, StepTimes, TracedPlan};
+use ringmail_trace::{Batch, Caller, DrainedRun, Mark, PartRecord, PartTrace, RunRecord, StepTimes, TracedPlan};
 use tracing::{Dispatch, Level, Span, dispatcher};
 
 use super::observer::{Observer, OpInfo, OpStart, OpStop, Queued, RunInfo};
@@ -15,9 +15,19 @@ use super::probes::{Probed, are_attached, operator_done, operator_start};
 use crate::actor::tracer::handle::Tracer;
 use crate::actor::tracer::messages::{Destinations, RecordedRun, TracedNet};
 use crate::control::decision::Control;
+use crate::nesting::sampling::RecordedCall;
 
 /// The target of spans and events, for filters.
 pub(super) const TARGET: &str = "ringmail";
+
+/// What is known of a recorded run as it is admitted.
+#[derive(Clone)]
+pub(super) struct Recorded {
+    pub asked: Duration,
+    pub destinations: Destinations,
+    pub parent: Option<Caller>,
+    pub batch: Option<Batch>,
+}
 
 /// What a run shares with its branches.
 struct Common {
@@ -28,8 +38,8 @@ struct Common {
     clock: Clock,
     info: RunInfo,
     observers: Arc<[Arc<dyn Observer>]>,
-    /// When it was asked for, when it was admitted, and where it goes.
-    recorded: Option<(u64, u64, Destinations)>,
+    /// With the time at which it was admitted.
+    recorded: Option<(Recorded, u64)>,
     /// Its span and its caller's subscriber, which other threads may not have as their own.
     log: Option<(Span, Dispatch)>,
     logs_ops: bool,
@@ -85,13 +95,13 @@ impl Common {
 }
 
 impl Watch {
-    /// `recorded` has when the run was asked for, and where its record goes. It gives `None` if nothing is looking.
+    /// It gives `None` if nothing is looking.
     pub(super) fn start(
         WatchedRun { id: run, number, plan, control }: WatchedRun<'_>,
         net: &Arc<TracedNet>,
         observers: &Arc<[Arc<dyn Observer>]>,
         tracer: &Tracer,
-        recorded: Option<(Duration, Destinations)>,
+        recorded: Option<Recorded>,
     ) -> Option<Box<Watch>> {
         let (program, id, clock) = (plan.program(), tracer.uuid_of(run), tracer.clock());
         let span = tracing::info_span!(target: TARGET, "run", net = program.net.name, run = number, %id);
@@ -112,7 +122,7 @@ impl Watch {
             clock: clock.clone(),
             info: RunInfo { net: program.net.clone(), number, id },
             observers: observers.clone(),
-            recorded: recorded.map(|(asked, destinations)| (nanos(asked), nanos(clock.now()), destinations)),
+            recorded: recorded.map(|recorded| (recorded, nanos(clock.now()))),
             log: is_logged.then(|| (span, dispatcher::get_default(Dispatch::clone))),
             logs_ops,
             fires_probes,
@@ -141,6 +151,14 @@ impl Watch {
     /// Whether steps must be timed.
     pub fn is_recording(&self) -> bool {
         self.common.recorded.is_some()
+    }
+
+    /// If the run is recorded, what a request that this step makes now must know of that.
+    pub fn call_from(&self, step: Option<u32>) -> Option<RecordedCall> {
+        let (common, (recorded, _)) = (&*self.common, self.common.recorded.as_ref()?);
+        let op = step.and_then(|step| self.ops(step).next()).map(|op| op.index);
+        let (caller, destinations) = (Caller { id: common.info.id, op }, recorded.destinations.clone());
+        Some(RecordedCall { caller, asked: common.clock.now(), destinations })
     }
 
     fn fail_step(&self, step: u32, error: OpError) {
@@ -286,10 +304,13 @@ impl Watch {
             common.tell(|observer| observer.run_stopped(&common.info, error), drop);
             tracing::debug!(target: TARGET, error, "the run has ended");
         });
-        if let Some(((asked, start, destinations), times)) = common.recorded.clone().zip(self.times.clone()) {
-            let (net, plan, RunInfo { number, id, .. }) = (common.net.clone(), common.plan.clone(), &common.info);
-            let run = DrainedRun { plan, number: *number, id: *id, asked, start, end, failure, times };
-            tracer.deliver(common.run, RecordedRun { net, destinations, run });
+        if let Some(((recorded, start), times)) = common.recorded.clone().zip(self.times.clone()) {
+            let (Recorded { asked, destinations, parent, batch }, RunInfo { number, id, .. }) =
+                (recorded, &common.info);
+            let (net_id, number, id, asked) = (common.net.id(), *number, *id, nanos(asked));
+            let record = RunRecord { net_id, number, id, parent, batch, asked, start, end, ..RunRecord::default() };
+            let run = DrainedRun { plan: common.plan.clone(), record, failure, times };
+            tracer.deliver(common.run, RecordedRun { destinations, run });
         }
     }
 }

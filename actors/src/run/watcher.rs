@@ -12,9 +12,10 @@ use tracing::Level;
 
 use super::observer::Observer;
 use super::probes::are_attached;
-use super::watch::{TARGET, Watch, WatchedRun};
+use super::watch::{Recorded, TARGET, Watch, WatchedRun};
 use crate::actor::tracer::handle::Tracer;
 use crate::actor::tracer::messages::{Destinations, TracedNet};
+use crate::nesting::sampling::Origin;
 use crate::services::Services;
 
 pub(crate) struct Watcher {
@@ -48,7 +49,7 @@ impl Watcher {
             filed_last_run: AtomicBool::new(false),
             has_posted: AtomicBool::new(false),
         };
-        if watcher.samplings().1.is_some() {
+        if watcher.samplings(true).1.is_some() {
             // Nets are numbered in the order they are loaded.
             watcher.net.file_stem();
         }
@@ -63,50 +64,57 @@ impl Watcher {
 
     /// Gives an admitted run its watch, if anything is looking. `asked` comes from `note_request`.
     #[inline]
-    pub fn watch(&self, run: WatchedRun<'_>, asked: Option<Duration>) -> Option<Box<Watch>> {
+    pub fn watch(&self, run: WatchedRun<'_>, asked: Option<Duration>, origin: Origin<'_>) -> Option<Box<Watch>> {
         let is_wanted = asked.is_some()
+            || origin.calls().next().is_some()
             || !self.observers.is_empty()
             || tracing::span_enabled!(target: TARGET, Level::INFO)
             || are_attached();
-        if is_wanted { self.start_watch(run, asked) } else { None }
+        if is_wanted { self.start_watch(run, asked, origin) } else { None }
     }
 
     /// The watch on a worker's part of a run that its client records.
     pub fn watch_for_client(&self, run: WatchedRun<'_>) -> Option<Box<Watch>> {
-        let destinations = self.sample(run.number).unwrap_or(Destinations { memory: false, files: None });
-        Watch::start(run, &self.net, &self.observers, &self.tracer, Some((self.tracer.clock().now(), destinations)))
+        let (asked, destinations) = (self.tracer.clock().now(), self.sample(run.number, true));
+        let recorded = Recorded { asked, destinations, parent: None, batch: None };
+        Watch::start(run, &self.net, &self.observers, &self.tracer, Some(recorded))
     }
 
     #[cold]
-    fn start_watch(&self, run: WatchedRun<'_>, asked: Option<Duration>) -> Option<Box<Watch>> {
-        let recorded = asked.and_then(|asked| Some((asked, self.sample(run.number)?)));
+    fn start_watch(&self, run: WatchedRun<'_>, asked: Option<Duration>, origin: Origin<'_>) -> Option<Box<Watch>> {
+        let has_say = asked.is_some() && (origin.is_outermost() || self.own.is_some());
+        let mut destinations =
+            if has_say { self.sample(run.number, origin.is_outermost()) } else { Destinations::default() };
+        origin.calls().for_each(|call| destinations.add(&call.destinations));
+        let recorded = origin.asked().or(asked).filter(|_| !destinations.is_empty()).map(|asked| {
+            let (parent, batch) = origin.describe();
+            Recorded { asked, destinations, parent, batch }
+        });
         Watch::start(run, &self.net, &self.observers, &self.tracer, recorded)
     }
 
-    /// The samplings for memory and for files.
-    fn samplings(&self) -> (Option<Arc<Sampling>>, Option<Arc<Sampling>>) {
+    /// The samplings for memory and for files. The engine's is only for runs that no op has asked for.
+    fn samplings(&self, is_outermost: bool) -> (Option<Arc<Sampling>>, Option<Arc<Sampling>>) {
         let switch = self.tracer.current();
-        let mut engine = switch.sampling.filter(|_| self.follows_engine);
+        let mut engine = switch.sampling.filter(|_| self.follows_engine && is_outermost);
         let to_memory = engine.take_if(|sampling| sampling.folder().is_none());
         (to_memory, self.own.clone().filter(|_| !switch.is_stopped).or(engine))
     }
 
-    /// Says where the run goes if it is recorded, and asks for the file that its start makes due.
-    fn sample(&self, number: u64) -> Option<Destinations> {
+    /// Says where the run goes, and asks for the file that its start makes due.
+    fn sample(&self, number: u64, is_outermost: bool) -> Destinations {
         let tracer = &self.tracer;
         let records = |sampling: &Arc<Sampling>| sampling.records(number, || tracer.since_epoch());
-        let (to_memory, to_files) = self.samplings();
-        let destinations =
-            Destinations { memory: to_memory.as_ref().is_some_and(records), files: to_files.clone().filter(records) };
-        let is_filed = destinations.files.is_some();
+        let (to_memory, to_files) = self.samplings(is_outermost);
+        let files = Vec::from_iter(to_files.clone().filter(records).map(|sampling| (self.net.clone(), sampling)));
+        let is_filed = !files.is_empty();
         let ends_slice = self.filed_last_run.swap(is_filed, Relaxed) && !is_filed;
         let dumps = to_files.is_some_and(|sampling| sampling.dumps(number, ends_slice));
         if dumps {
             tracer.dump(self.net.clone());
         }
-        let is_recorded = destinations.memory || is_filed;
-        self.has_posted.fetch_or(dumps || is_recorded, Relaxed);
-        is_recorded.then_some(destinations)
+        self.has_posted.fetch_or(dumps || is_filed, Relaxed);
+        Destinations { memory: to_memory.as_ref().is_some_and(records), files }
     }
 }
 

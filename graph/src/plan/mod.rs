@@ -44,6 +44,7 @@ mod shape_arithmetic;
 mod summary;
 mod tasks;
 mod touched;
+mod unpadded;
 pub(crate) mod versions;
 
 use std::collections::HashSet;
@@ -87,6 +88,8 @@ pub struct Request {
     pub weights: Weights,
     /// Whether runs may be batches, in which no input need have its declared number of rows.
     pub is_batched: bool,
+    /// Whether the requests of a batch may differ in length, and have no state.
+    pub varies_in_length: bool,
     /// Where rows are, if not on the first axis.
     pub rows: NamedRows,
     /// The state of sessions that grows.
@@ -199,6 +202,8 @@ pub struct Plan {
     pub forecast: Option<auto::Forecast>,
     /// Whether a device, here or on a worker, may round operands to 16 bits.
     pub may_round_operands: bool,
+    /// Whether its batches should be given as [`Unpadded`](ringmail_ops::builtin::planned::Unpadded) blobs. Any revision takes those too.
+    pub is_unpadded: bool,
     /// Why the precision that was asked for changes nothing, if so.
     pub precision_note: Option<&'static str>,
     /// The whole net before it was optimised, if the plan is batched or for show.

@@ -12,7 +12,7 @@ use ringmail_ops::{GpuKernels, OpErrorInternals, SchemaInternals};
 use super::boundary::Ports;
 use super::fold::{self, Folding};
 use super::refine::{Refiner, fill_empty_loops};
-use super::{Lists, Placement, Plan, Request, StateRead, StateWrite, Summary, bound, place, tasks};
+use super::{Lists, Placement, Plan, Request, StateRead, StateWrite, Summary, bound, place, tasks, unpadded};
 use crate::infer::{Facts, Inference, Premise, Weights};
 use crate::ir::{Ir, Node, Port};
 use crate::optimise::NearMiss;
@@ -139,6 +139,7 @@ impl PlacedNet {
     /// The plan, and the premises that it rests on. Without an analysis the ops stay as they are.
     pub fn finish(mut self, analysis: Option<Analysis>) -> (Plan, Premises) {
         let is_optimised = analysis.is_some();
+        let may_be_unpadded = self.request.varies_in_length && !self.is_part && unpadded::is_possible(&self.ir);
         let (near_misses, premises) = analysis.map(|analysis| self.optimise(analysis)).unwrap_or_default();
         let PlacedNet { net, net_type, mut ir, ports, parents, mut placements, gpus, request, is_part, .. } = self;
         let is_narrow = request.precision.map_or(!net.half_weights.is_empty(), |chosen| chosen != Precision::Float32);
@@ -150,6 +151,8 @@ impl PlacedNet {
         if is_optimised && !is_part {
             place::note_absent_ops(&mut placements, &ir, &folded);
         }
+
+        let is_unpadded = may_be_unpadded && unpadded::allow(&mut ir);
 
         let constants = fold::results(&ir, &folded);
         let (bound, mut transfers) = bound::bind_constants(&mut ir, &net, !gpus.is_empty());
@@ -208,6 +211,7 @@ impl PlacedNet {
             workers: Vec::new(),
             links: None,
             may_round_operands,
+            is_unpadded,
             precision_note,
             plain: None,
             revision: None,

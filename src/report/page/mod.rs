@@ -8,6 +8,11 @@ use std::sync::Arc;
 use ringmail_trace::{Node, Recording, RunRecord, Tracks};
 use serde_json::{Value, json};
 
+use super::nets::Nets;
+use super::path::Path;
+use super::requests::Requests;
+use crate::Uuid;
+
 pub(crate) fn html(recording: &Recording, run: &RunRecord) -> String {
     let data = json!({ "report": super::analyse(recording, run), "timeline": timeline(recording, run) });
     format!(
@@ -18,23 +23,33 @@ pub(crate) fn html(recording: &Recording, run: &RunRecord) -> String {
     )
 }
 
+/// The place of each of a path's spans, by its run and its step.
+fn places_on_path(Path { mut spans, copies, .. }: Path<'_>) -> HashMap<(Uuid, u32), usize> {
+    spans.extend(copies);
+    spans.sort_by_key(|(_, span)| (span.start, span.end));
+    // An op that waits for other runs is on the path before them and after.
+    spans.dedup_by_key(|(run, span)| (run.id, span.step));
+    spans.into_iter().map(|(run, span)| (run.id, span.step)).zip(0..).collect()
+}
+
 /// Every span of the recording, by track and in order of start. Times are nanoseconds since `run` was asked for.
 fn timeline(recording: &Recording, run: &RunRecord) -> Value {
     let since_request = |time: u64| time.wrapping_sub(run.asked).cast_signed();
-    let critical: HashMap<u32, usize> =
-        super::path::critical_spans(run).into_iter().enumerate().map(|(place, (_, span))| (span.step, place)).collect();
-    let describe = |node: &Node| json!([node.op_type, node.name, node.ops, node.is_copy(), node.shard, node.branch]);
+    let nets = Nets::of(recording);
+    let critical = places_on_path(Path::of(recording, &Requests::of(recording), &nets, run));
 
     let tracks = Tracks::new(recording);
     let mut spans = vec![Vec::new(); tracks.all.len()];
     let (mut steps, mut first_steps) = (Vec::new(), HashMap::new());
     for (other, places) in recording.runs.iter().zip(&tracks.of) {
         let first_step = *first_steps.entry(Arc::as_ptr(&other.net)).or_insert_with(|| {
+            let net = nets.name_of(other);
+            let describe = |it: &Node| json!([it.op_type, it.name, it.ops, it.is_copy(), it.shard, it.branch, net]);
             steps.extend(other.net.steps.iter().map(describe));
             steps.len() - other.net.steps.len()
         });
         for (span, &track) in other.spans.iter().zip(places) {
-            let on_path = critical.get(&span.step).filter(|_| std::ptr::eq(&**other, run));
+            let on_path = critical.get(&(other.id, span.step));
             let step = first_step + span.step as usize;
             spans[track as usize].push((since_request(span.start), span.duration(), step, other.number, on_path));
         }

@@ -6,7 +6,8 @@ const whole = report.trace;
 document.title = byId("title").textContent = `${report.net || "Unnamed net"}, run ${report.run}`;
 byId("about").textContent = [
   whole.simulated && "Simulated times",
-  whole.runs > 1 && `The trace has ${counted(whole.runs, "run")} with a median of ${micros(whole.median_us)}`,
+  whole.runs > 1 && `The trace has ${counted(whole.runs, "run")} ` +
+    (hasSeveralNets ? `of ${whole.nets.length} nets` : `with a median of ${micros(whole.median_us)}`),
   whole.failed_runs > 0 && `${counted(whole.failed_runs, "run")} failed`,
   whole.dropped_events > 0 && `${counted(whole.dropped_events, "event")} dropped`,
   report.id,
@@ -15,7 +16,7 @@ Object.assign(byId("error"), { hidden: report.error === null, textContent: `The 
 
 for (const [us, words] of [
   [report.makespan_us, `in all, on ${counted(report.workers, "CPU worker")}`],
-  [report.working_us, `in the critical path's ${counted(report.critical_path.length, "op")}`],
+  [report.working_us, `in the critical path's ${hasSeveralNets ? counted(report.path.length, "step") : counted(report.critical_path.length, "op")}`],
   [report.best_time_us, "at best, with more workers"],
   [report.renaming_saves_us, "would be saved by renaming"],
 ]) {
@@ -58,7 +59,14 @@ const gapOf = (step) => CAUSES.reduce((sum, cause) => sum + step.gap[cause.key],
 const gapWords = (step) =>
   CAUSES.filter((cause) => step.gap[cause.key] > 0).map((cause) => `${cause.name} ${micros(step.gap[cause.key])}`).join(", ");
 
+addTable("Critical path by net and device", hasSeveralNets ? report.parts : [], {
+  net: (part) => part.net,
+  device: (part) => part.device,
+  "in ops>": (part) => micros(part.working_us),
+  "gaps before them": gapWords,
+});
 addTable("Critical path", report.path, {
+  ...(hasSeveralNets && { net: (step) => step.net, "run>": (step) => step.run }),
   op: (step) => step.ops.join(", "),
   type: (step) => step.type,
   name: (step) => step.name,
@@ -85,6 +93,12 @@ addTable("Devices", report.devices, {
   "copying>": (load) => micros(load.copying_us),
   "load>": (load) => percent(load.load),
   "load, all runs>": (load) => percent(whole.devices.find((other) => other.device === load.device)?.load),
+});
+addTable("Nets", hasSeveralNets ? whole.nets : [], {
+  net: (net) => net.name,
+  "runs>": (net) => net.runs,
+  "failed>": (net) => net.failed_runs,
+  "median>": (net) => micros(net.median_us),
 });
 addTable("Waits caused only by a reused name", report.reused_names, {
   name: (wait) => wait.blob,

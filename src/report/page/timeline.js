@@ -13,10 +13,10 @@ function colorOf(type) {
   return `hsl(${85 + ((hash * 37) % 150)} 50% ${74 + (hash % 3) * 4}%)`;
 }
 
-const steps = timeline.steps.map(([type, name, ops, isCopy, shard, branch]) => ({
+const steps = timeline.steps.map(([type, name, ops, isCopy, shard, branch, net]) => ({
   label: `${type} ${name}`,
   color: isCopy ? "#cdbde8" : colorOf(type),
-  words: [opWords(ops, type, name), shard === null ? "" : `shard ${shard}`, branch ?? ""].filter(Boolean).join("\n"),
+  words: [netWords(net) + opWords(ops, type, name), shard === null ? "" : `shard ${shard}`, branch ?? ""].filter(Boolean).join("\n"),
 }));
 
 // Each step of the path, and each part of the gaps between them.
@@ -30,7 +30,8 @@ function pathSpans() {
     CAUSES.forEach((cause) => add(length(cause.key), { color: cause.color, label: cause.name, words: `gap: ${cause.name}` }));
   for (const step of report.path) {
     addGap((key) => step.gap[key]);
-    add(step.duration_us, { color: ON_PATH, ink: "#fff", label: step.name, words: opWords(step.ops, step.type, step.name) });
+    const words = netWords(step.net) + opWords(step.ops, step.type, step.name);
+    add(step.duration_us, { color: ON_PATH, ink: "#fff", label: step.name, words });
   }
   addGap((key) => report.path.reduce((left, step) => left - step.gap[key], report.gaps[key] - 1e-4));
   return spans;

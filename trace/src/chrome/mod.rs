@@ -12,7 +12,8 @@ pub use write::write_chrome;
 use crate::record::Recording;
 
 const FORMAT: &str = "ringmail";
-const VERSION: u64 = 1;
+/// Version 1 has no parents, batches or ids of nets.
+const VERSION: u64 = 2;
 
 #[derive(Serialize, Deserialize)]
 struct OtherData<Net, Run> {

@@ -64,8 +64,8 @@ pub fn read_chrome(json: &[u8]) -> Result<Recording, String> {
     if !stamp.version.is_u64() {
         return Err(format!("not a valid trace: its `version` is {}, expected a whole number", stamp.version));
     }
-    if stamp.version != VERSION {
-        return Err(format!("the trace has version {}, but this ringmail reads only version {VERSION}", stamp.version));
+    if !stamp.version.as_u64().is_some_and(|version| (1..=VERSION).contains(&version)) {
+        return Err(format!("the trace has version {}, but this ringmail reads only 1 to {VERSION}", stamp.version));
     }
     let File { trace_events, other_data: OtherData { engine, nets, runs, .. } } = parse(json)?;
     let nets: Vec<_> = each("net", nets, check_net)?;

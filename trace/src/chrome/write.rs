@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use super::tracks::Tracks;
 use super::{FORMAT, OtherData, VERSION};
-use crate::record::{Node, NodeKind, Recording, RunRecord, Span};
+use crate::record::{Member, Node, NodeKind, Recording, RunRecord, Span};
 
 /// The process that holds runs and chains. Each device is another.
 const RUNS_PID: u64 = 1;
@@ -153,10 +153,19 @@ impl RunEvents<'_> {
         if let Some(error) = &run.error {
             args["error"] = error.as_str().into();
         }
+        if let Some(parent) = &run.parent {
+            args["parent"] = json!(parent.id);
+        }
+        if run.batch.is_some() {
+            let member = |it: &Member| json!({ "rows": it.rows, "parent": it.parent.map(|parent| parent.id) });
+            args["members"] = run.members().iter().map(member).collect();
+        }
         let name = Value::from(format!("run {}", run.net.name).trim_end());
         self.overlapping("run", &name.to_string(), (run.asked, run.end), &args.to_string());
-        if run.asked < run.start {
-            self.overlapping("queue", "\"admission\"", (run.asked, run.start), &format!("{{\"run\":{}}}", run.number));
+        for (name, times) in [("\"batch\"", (run.asked, run.closed())), ("\"admission\"", (run.closed(), run.start))] {
+            if times.0 < times.1 {
+                self.overlapping("queue", name, times, &format!("{{\"run\":{}}}", run.number));
+            }
         }
         for (chain, (first, last)) in run.chains() {
             let args = format!("{{\"run\":{},\"chain\":{chain}}}", run.number);

@@ -8,7 +8,7 @@ use ringmail_devices::pool::{Flow, PoolHandle, Worker};
 use ringmail_ops::Host;
 
 use crate::control::decision::Control;
-use crate::nesting::current::{Inside, with_current_run};
+use crate::nesting::current::{AtStep, Inside, with_current_run};
 use crate::run::Run;
 use crate::schedule::item::Item;
 use crate::services::{Chore, ChoreQueue, Services};
@@ -52,9 +52,10 @@ impl Host for PoolHost<'_> {
 
     fn split(&self, count: usize, piece: &(dyn Fn(usize) + Sync)) {
         // A piece is a part of its op on any worker, and so may wait for a run as the op may.
+        let step = AtStep::current();
         with_current_run(|run| {
             self.worker.split(count, &|number| {
-                let _inside = Inside::op_of(run);
+                let _inside = (Inside::op_of(run), AtStep::enter(step));
                 piece(number);
             })
         })

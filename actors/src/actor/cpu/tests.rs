@@ -125,7 +125,7 @@ fn grouped_schedules_keep_every_wait_and_give_the_sequential_answer_whatever_an_
             let done = fixture.done.get_or_init(|| def.ops.iter().map(|_| AtomicU64::new(0)).collect());
             let mut expected = Blobs::new();
             fixture.round.store(1, SeqCst);
-            Interpreter { registry: &registry, wait: &block_on }.run(&def, &mut expected, 0).unwrap();
+            Interpreter::new(&registry, &block_on).run(&def, &mut expected, 0).unwrap();
 
             let net =
                 block_on(LoadedNet::new(&runtime, Arc::new(plan), runtime.new_workspace(), LoadOptions::default()))

@@ -24,11 +24,13 @@ struct Ring {
 impl Ring {
     /// The newest run stays, however large it is.
     fn push(&mut self, run: Arc<RunRecord>, limit: usize, losses: &Losses) {
-        self.weight += weight(run.spans.capacity());
+        // A batch's member is the size of two spans.
+        let weight = |run: &RunRecord| weight(run.spans.capacity() + 2 * run.members().len());
+        self.weight += weight(&run);
         while self.weight > limit
             && let Some(oldest) = self.runs.pop_front()
         {
-            self.weight -= weight(oldest.spans.capacity());
+            self.weight -= weight(&oldest);
             self.dropped_events += events_in(&oldest);
             losses.total.fetch_add(events_in(&oldest), Relaxed);
         }
@@ -133,10 +135,10 @@ impl Aggregator {
         Ok(Aggregator { blank, max_events, losses, kept, series, subscribers: Some(Vec::new()), writer })
     }
 
-    fn add_run(&mut self, RecordedRun { net, destinations, run }: RecordedRun) {
+    fn add_run(&mut self, RecordedRun { destinations, run }: RecordedRun) {
         let run = Arc::new(run.into_record());
-        if let Some(folder) = destinations.files.as_ref().and_then(|sampling| sampling.folder()) {
-            let series = series_of(&mut self.series, &net);
+        for (net, folder) in destinations.files.iter().filter_map(|(net, sampling)| Some((net, sampling.folder()?))) {
+            let series = series_of(&mut self.series, net);
             if series.folder != folder {
                 if let Some(file) = series.dump_early(&self.blank) {
                     self.writer.write_surely(file);

@@ -49,15 +49,29 @@ impl TracedNet {
 }
 
 /// Where a recorded run goes.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub(crate) struct Destinations {
     pub memory: bool,
-    /// The sampling whose folder gets it.
-    pub files: Option<Arc<Sampling>>,
+    /// The nets whose next files get it, each with the sampling that names the folder. An inner run goes with its outer one.
+    pub files: Vec<(Arc<TracedNet>, Arc<Sampling>)>,
+}
+
+impl Destinations {
+    pub fn is_empty(&self) -> bool {
+        !self.memory && self.files.is_empty()
+    }
+
+    pub fn add(&mut self, more: &Destinations) {
+        self.memory |= more.memory;
+        for files in &more.files {
+            if self.files.iter().all(|(net, _)| net.id != files.0.id) {
+                self.files.push(files.clone());
+            }
+        }
+    }
 }
 
 pub(crate) struct RecordedRun {
-    pub net: Arc<TracedNet>,
     pub destinations: Destinations,
     pub run: DrainedRun,
 }
@@ -78,8 +92,8 @@ impl Losses {
         if recorded.destinations.memory {
             self.for_memory.fetch_add(events, Relaxed);
         }
-        if recorded.destinations.files.is_some() {
-            recorded.net.lost_for_files.fetch_add(events, Relaxed);
+        for (net, _) in &recorded.destinations.files {
+            net.lost_for_files.fetch_add(events, Relaxed);
         }
     }
 }

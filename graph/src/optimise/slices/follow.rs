@@ -6,9 +6,9 @@ use ringmail_devices::DType;
 use ringmail_ops::Op;
 use ringmail_ops::builtin::shape::views::Reshape;
 use ringmail_ops::facts::{AxisMap, AxisSource, Dim, Dims, Fact, FactContext};
-use ringmail_ops::traits::Kind;
+use ringmail_ops::traits::{Kind, NewShape};
 
-use super::{Member, NewInput, Place, Region, Search, is_product, op_as};
+use super::{Member, NewInput, Place, Region, Search, is_product};
 use crate::ir::{Node, NodeId};
 
 /// Keeps the search linear in the size of the net.
@@ -17,7 +17,7 @@ const MOST_INPUTS: usize = 16;
 impl Search<'_, '_> {
     /// The node as a member of a region whose positions its output has at `place`, if it keeps them apart.
     pub(super) fn follow(&self, id: NodeId, place: Place, region: &Region) -> Option<Member> {
-        let member = match op_as(&self.ir.nodes[id as usize]) {
+        let member = match self.ir.nodes[id as usize].traits().new_shape {
             Some(reshape) => self.follow_reshape(id, reshape, place, region)?,
             None => self.follow_map(id, place)?,
         };
@@ -70,10 +70,10 @@ impl Search<'_, '_> {
     }
 
     /// A reshape has no map. The positions lie where as many elements lie outside them as in its output.
-    fn follow_reshape(&self, id: NodeId, reshape: &Reshape, place: Place, region: &Region) -> Option<Member> {
+    fn follow_reshape(&self, id: NodeId, reshape: NewShape<'_>, place: Place, region: &Region) -> Option<Member> {
         let (node, symbols) = (&self.ir.nodes[id as usize], self.symbols);
         let (old, new) = (self.facts.of(node.inputs[0]), self.facts.of(node.outputs[0]));
-        let whole: Dims = match &reshape.wanted {
+        let whole: Dims = match reshape.wanted {
             Some(wanted) => wanted.iter().copied().map(Dim::Known).collect(),
             None => self.facts.of(node.inputs[1]).elements()?,
         };
@@ -99,7 +99,7 @@ impl Search<'_, '_> {
         let mut cut = new.dims.clone();
         cut[place.axis] = region.shorten(symbols, cut[place.axis]);
         let new_inputs = vec![NewInput { position: 1, is_scalar: false, cut, whole }];
-        let new_op: Arc<dyn Op> = Arc::new(Reshape { wanted: None, ..*reshape });
+        let new_op: Arc<dyn Op> = Arc::new(Reshape { wanted: None, allow_zero: reshape.allow_zero });
         let (inputs, output_axis) = (vec![(0, Place { axis, groups })], Some(place.axis));
         Some(Member { id, inputs, output_axis, new_inputs, new_op: Some(new_op), equal })
     }

@@ -16,7 +16,6 @@ mod follow;
 mod rewrite;
 mod start;
 
-use std::any::Any;
 use std::sync::Arc;
 
 use ringmail_ops::Op;
@@ -102,10 +101,6 @@ fn is_product(node: &Node) -> bool {
             | Kind::FullyConnected { .. }
             | Kind::Conv(_)
     )
-}
-
-fn op_as<O: Op>(node: &Node) -> Option<&O> {
-    (&**node.op()? as &dyn Any).downcast_ref()
 }
 
 pub(super) fn move_up(ir: &mut Ir, facts: &mut Facts, symbols: &Symbols, sizes: &mut EntrySizes<'_>) {

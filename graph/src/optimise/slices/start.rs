@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use ringmail_ops::Op;
-use ringmail_ops::builtin::index::lookup::Gather;
 use ringmail_ops::builtin::shape::selections::StridedSlice;
 use ringmail_ops::facts::{Dim, Dims};
+use ringmail_ops::traits::Kind;
 
-use super::{Member, NewInput, Place, Region, Search, op_as};
+use super::{Member, NewInput, Place, Region, Search};
 use crate::ir::{Node, NodeId};
 
 /// Bounds beyond this stand for the end of an axis, and would overflow in a formula.
@@ -25,17 +25,21 @@ impl Search<'_, '_> {
         if self.is_of_weights[data as usize] || self.facts.of(data).is_open {
             return None;
         }
-        match op_as(node) {
-            Some(gather) => self.start_at_gather(id, gather),
-            None => self.start_at_slice(id, op_as(node)?),
+        match node.traits().kind {
+            Kind::Gather { axis, wraps } => self.start_at_gather(id, axis, wraps),
+            Kind::Slice(bounds) => {
+                let [starts, ends, axes, steps] = bounds.map(|list| list.map(<[i64]>::to_vec));
+                self.start_at_slice(id, StridedSlice { starts, ends, axes, steps })
+            }
+            _ => None,
         }
     }
 
-    fn start_at_gather(&self, id: NodeId, gather: &Gather) -> Option<Region> {
+    fn start_at_gather(&self, id: NodeId, axis: i64, wraps: bool) -> Option<Region> {
         let node = &self.ir.nodes[id as usize];
-        let indices = Some(self.facts.of(node.inputs[1])).filter(|it| it.len() == Some(1) && !gather.batched)?;
-        let index = indices.elements()?[0].known().filter(|&index| index >= 0 || gather.wrap)?;
-        let mut region = self.region(id, resolve(gather.axis, self.facts.of(node.inputs[0]).dims.len())?, index, 1)?;
+        let indices = Some(self.facts.of(node.inputs[1])).filter(|it| it.len() == Some(1))?;
+        let index = indices.elements()?[0].known().filter(|&index| index >= 0 || wraps)?;
+        let mut region = self.region(id, resolve(axis, self.facts.of(node.inputs[0]).dims.len())?, index, 1)?;
         // The first and the last position have the same index after the cut.
         if !matches!(index, 0 | -1) {
             let [cut, whole] = [0, index].map(|index| Dims::from_elem(Dim::Known(index), 1));
@@ -44,7 +48,7 @@ impl Search<'_, '_> {
         Some(region)
     }
 
-    fn start_at_slice(&self, id: NodeId, slice: &StridedSlice) -> Option<Region> {
+    fn start_at_slice(&self, id: NodeId, slice: StridedSlice) -> Option<Region> {
         let node = &self.ir.nodes[id as usize];
         let (starts, ends) = (self.numbers(node, 1, &slice.starts)??, self.numbers(node, 2, &slice.ends)??);
         let axes = self.numbers(node, 3, &slice.axes)?.unwrap_or_else(|| (0..starts.len() as i64).collect());
@@ -68,7 +72,7 @@ impl Search<'_, '_> {
                 cut[at] = Dim::Known(new);
                 region.members[0].new_inputs.push(NewInput { position, is_scalar: false, cut, whole });
             }
-            let op: Arc<dyn Op> = Arc::new(StridedSlice { starts: None, ends: None, ..slice.clone() });
+            let op: Arc<dyn Op> = Arc::new(StridedSlice { starts: None, ends: None, ..slice });
             region.members[0].new_op = Some(op);
         }
         Some(region)

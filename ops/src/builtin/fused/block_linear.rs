@@ -11,7 +11,7 @@ use crate::cpu::blocks::panels::BlockPanels;
 use crate::cpu::blocks::product::{Layer, multiply};
 use crate::cpu::dense::team::Team;
 use crate::shared_out::SharedOut;
-use crate::traits::Traits;
+use crate::traits::{ByRows, Traits};
 use crate::{Op, OpContext, OpResult};
 
 /// Packs levels, with their scales and optional zero points.
@@ -59,5 +59,9 @@ impl Op for BlockLinear {
         drop(layers);
         results.into_iter().enumerate().for_each(|(index, result)| cx.set_output(index, result));
         Ok(())
+    }
+
+    fn traits(&self) -> Traits<'_> {
+        Traits::default().by_rows(ByRows::Products { bias: 2, step: 3, count: self.0.len() })
     }
 }

@@ -12,6 +12,7 @@ use crate::cpu::dense::pointwise::Clamp;
 use crate::cpu::dense::team::Team;
 use crate::cpu::product;
 use crate::shared_out::SharedOut;
+use crate::traits::{ByRows, Traits};
 use crate::{Inputs, Op, OpContext, OpResult};
 
 /// What is applied to each result last. At most one of the two is set.
@@ -116,5 +117,9 @@ impl Op for Linear {
         drop(layers);
         results.into_iter().enumerate().for_each(|(index, (result, _))| cx.set_output(index, result));
         Ok(())
+    }
+
+    fn traits(&self) -> Traits<'_> {
+        Traits::default().by_rows(ByRows::Products { bias: first_input(0) + BIAS, step: 4, count: self.0.len() })
     }
 }

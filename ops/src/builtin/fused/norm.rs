@@ -8,6 +8,7 @@ use crate::cpu::dense::rows::RowNorm;
 use crate::cpu::dense::team::Team;
 use crate::cpu::elementwise::map_first;
 use crate::cpu::product;
+use crate::traits::{ByRows, Traits};
 use crate::{Inputs, Op, OpContext, OpResult, ShapeContext};
 
 /// The inputs are the tensor and, each optional, what is added to it first, the scale and the shift.
@@ -51,5 +52,9 @@ impl Op for Norm {
     fn infer(&self, cx: &mut ShapeContext<'_>) -> OpResult {
         self.row_len(cx)?;
         cx.set_output_like(0, 0)
+    }
+
+    fn traits(&self) -> Traits<'_> {
+        Traits::default().by_rows(ByRows::Along(self.axis))
     }
 }

@@ -10,7 +10,7 @@ use crate::cpu::elementwise::gather::{Picks, gather, wrong_total};
 use crate::cpu::elementwise::{PIECE_LEN, produce, rearrange};
 use crate::cpu::product;
 use crate::facts::{Axes, Deduced, Doubt, FactContext};
-use crate::traits::{Growth, Traits};
+use crate::traits::{Growth, Kind, Traits};
 use crate::{ArgKind, Inputs, Op, OpContext, OpError, OpResult, Registry, Schema, ShapeContext};
 
 pub(super) fn register(registry: &mut Registry) {
@@ -86,7 +86,8 @@ impl Op for Gather {
     }
 
     fn traits(&self) -> Traits<'_> {
-        Traits { picks_rows: self.axis == 0, ..Traits::default() }.growth(Growth::Combines)
+        let kind = if self.batched { Kind::Other } else { Kind::Gather { axis: self.axis, wraps: self.wrap } };
+        Traits { picks_rows: self.axis == 0, ..Traits::of(kind) }.growth(Growth::Combines)
     }
 
     fn deduce(&self, cx: &FactContext<'_>) -> Deduced {

@@ -82,7 +82,7 @@ impl AnyLayout {
             Traits { layouts: Layouts::Pointwise { broadcasts }, .. } => Shortcut::Permute { broadcasts },
             Traits { layouts: Layouts::JoinsChannels, .. } => Shortcut::JoinChannels,
             Traits { kind: Kind::Transpose(permutation), .. } => Shortcut::Relabel(permutation.clone()),
-            _ if parts::takes_parts(&**op) => Shortcut::TakeParts,
+            Traits { cuts: Some(_), .. } => Shortcut::TakeParts,
             _ => return None,
         };
         Some(AnyLayout { op: op.clone(), shortcut })
@@ -150,7 +150,7 @@ impl Op for AnyLayout {
                 }
             }
             Shortcut::TakeParts => {
-                if let Some(parts) = parts::plan(&*self.op, cx) {
+                if let Some(parts) = self.op.traits().cuts.and_then(|op| op.parts_of_images(cx)) {
                     return parts::write(cx, parts);
                 }
             }

@@ -7,6 +7,7 @@ mod hoisted;
 mod layout;
 mod parts;
 mod sizes;
+mod unpadded;
 mod widen;
 
 pub use as_stored::AsStored;
@@ -15,4 +16,5 @@ pub use cut::Cut;
 pub use hoisted::{CheckHoisted, Hoisted};
 pub use layout::{AnyLayout, ToStandard};
 pub use sizes::{SizeList, Sizes};
+pub use unpadded::{PerRequest, Unpadded};
 pub use widen::WidenTable;

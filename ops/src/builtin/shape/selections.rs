@@ -8,7 +8,7 @@ use crate::cpu::elementwise::stored::{in_stored_order, strides_in};
 use crate::cpu::elementwise::strided::{Strided, select_output, strides};
 use crate::facts::{Axes, Axis, Deduced, Dim, Dims, Doubt, FactContext, Symbols};
 use crate::images::Order;
-use crate::traits::{Growth, Kind, Traits};
+use crate::traits::{Cuts, Growth, Kind, Parts, Traits};
 use crate::{ArgKind, Inputs, Op, OpContext, OpError, OpResult, Registry, Schema, ShapeContext};
 
 const BOUNDS: [&str; 4] = ["starts", "ends", "axes", "steps"];
@@ -98,7 +98,7 @@ impl StridedSlice {
 
     fn own_traits(&self) -> Traits<'_> {
         let bounds = [&self.starts, &self.ends, &self.axes, &self.steps].map(Option::as_deref);
-        Traits::of(Kind::Slice(bounds)).growth(Growth::Converts)
+        Traits { cuts: Some(self), ..Traits::of(Kind::Slice(bounds)) }.growth(Growth::Converts)
     }
 
     /// What is left of an axis.
@@ -166,7 +166,7 @@ impl StridedSlice {
     }
 
     /// As [`plan`](Self::plan), for an input and an output that both have this layout.
-    pub(crate) fn plan_in(&self, inputs: &Inputs<'_>, layout: Layout) -> OpResult<Selection> {
+    fn plan_in(&self, inputs: &Inputs<'_>, layout: Layout) -> OpResult<Selection> {
         let old = inputs.input(0)?.shape();
         let (starts, ends) = (inputs.needed_list(1, &self.starts)?, inputs.needed_list(2, &self.ends)?);
         let axes = inputs.list_or(3, &self.axes)?.unwrap_or_else(|| (0..starts.len() as i64).collect());
@@ -190,6 +190,13 @@ impl StridedSlice {
         in_stored_order(layout, &mut strides);
         let elements = Strided::stepping(offset, &lens, &strides);
         Ok((shape, elements))
+    }
+}
+
+impl Cuts for StridedSlice {
+    fn parts_of_images(&self, inputs: &Inputs<'_>) -> Option<Parts> {
+        let (shape, elements) = self.plan_in(inputs, Layout::ChannelsLast).ok()?;
+        Some(smallvec::smallvec![(shape, elements?)])
     }
 }
 

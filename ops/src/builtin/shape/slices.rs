@@ -1,14 +1,15 @@
 //! `Split` and `Slice`.
 
-use ringmail_devices::Shape;
+use ringmail_devices::{Layout, Shape};
 
 use super::concat::{read_axis_args, with_axis_args};
 use crate::checks::lists::List;
 use crate::checks::{bad_arg, bad_shape, counts_arg, counts_in, missing_arg, refuse_beside_input, resolve_axis};
+use crate::cpu::elementwise::stored::in_stored_order;
 use crate::cpu::elementwise::strided::{Strided, select_output};
 use crate::cpu::product;
 use crate::facts::{Axis, Deduced, Dim, Dims, Doubt, FactContext};
-use crate::traits::{Growth, Traits};
+use crate::traits::{Cuts, Growth, Parts, Traits};
 use crate::{ArgKind, Inputs, Op, OpContext, OpError, OpResult, OpSpec, Registry, Schema, ShapeContext};
 
 pub(super) fn register(registry: &mut Registry) {
@@ -48,11 +49,6 @@ impl Split {
             }
         }
         Ok(Split { axis, drop_axis, parts: spec.outputs, uneven: spec.args.flag("uneven")? == Some(true), sizes })
-    }
-
-    /// Whether its parts have all the axes of the whole.
-    pub(crate) fn keeps_rank(&self) -> bool {
-        !self.drop_axis
     }
 
     /// The input's shape, the axis, and the parts' sizes along it.
@@ -104,6 +100,17 @@ pub fn parts_along(whole: &[usize], axis: usize, sizes: &[usize]) -> impl Iterat
     })
 }
 
+impl Cuts for Split {
+    fn parts_of_images(&self, inputs: &Inputs<'_>) -> Option<Parts> {
+        let (whole, axis, sizes) = self.plan(inputs).ok()?;
+        let (mut stored, mut axes) = (whole.clone(), Shape::from_iter(0..whole.len()));
+        in_stored_order(Layout::ChannelsLast, &mut stored);
+        in_stored_order(Layout::ChannelsLast, &mut axes);
+        let part = |(elements, &size): (Option<Strided>, _)| Some((self.part_shape(&whole, axis, size), elements?));
+        parts_along(&stored, axes.iter().position(|&own| own == axis)?, &sizes).zip(&sizes).map(part).collect()
+    }
+}
+
 impl Op for Split {
     fn run(&self, cx: &mut OpContext<'_>) -> OpResult {
         let (whole, axis, sizes) = self.plan(cx)?;
@@ -122,7 +129,7 @@ impl Op for Split {
     }
 
     fn traits(&self) -> Traits<'_> {
-        Traits::default().growth(Growth::Combines)
+        Traits { cuts: (!self.drop_axis).then_some(self as _), ..Traits::default() }.growth(Growth::Combines)
     }
 
     fn deduce(&self, cx: &FactContext<'_>) -> Deduced {

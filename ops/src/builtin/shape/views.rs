@@ -6,7 +6,7 @@ use crate::checks::lists::{list_arg, resolve_axes};
 use crate::checks::{bad_arg, bad_shape, missing_arg, resolve_axis};
 use crate::cpu::product;
 use crate::facts::{Axes, Axis, Deduced, Dim, Dims, Doubt, Fact, FactContext, Symbols};
-use crate::traits::{Growth, Kind, Traits};
+use crate::traits::{Growth, Kind, NewShape, Traits};
 use crate::{
     ArgKind, Inputs, Op, OpContext, OpError, OpResult, OpSpec, Registry, Schema, ShapeContext, ShapeContextInternals,
 };
@@ -191,7 +191,8 @@ impl Op for Reshape {
     }
 
     fn traits(&self) -> Traits<'_> {
-        Traits::of(Kind::Reshape).growth(Growth::Converts)
+        let new_shape = Some(NewShape { wanted: self.wanted.as_deref(), allow_zero: self.allow_zero });
+        Traits { new_shape, ..Traits::of(Kind::Reshape) }.growth(Growth::Converts)
     }
 
     fn deduce(&self, cx: &FactContext<'_>) -> Deduced {

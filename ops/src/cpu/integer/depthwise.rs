@@ -9,7 +9,7 @@ use ringmail_devices::fallible;
 
 use super::finish::Sums;
 use super::lanes::{PairSums, WIDTH, in_pair_order};
-use super::product::TakeSums;
+use super::product::{TakeSums, first_sums};
 use super::windows::Windows;
 use super::{Bytes, widen};
 use crate::OpResult;
@@ -63,9 +63,7 @@ pub(super) fn convolve(
     if windows.count() == 0 || windows.channels == 0 {
         return Ok(());
     }
-    let zero = i32::from(windows.images.unsigned_zero(0));
-    let mut initial = fallible::collect(weights.totals.iter().map(|total| total.wrapping_mul(-zero)))?;
-    initial.iter_mut().zip(bias.unwrap_or_default()).for_each(|(sum, &bias)| *sum = sum.wrapping_add(bias));
+    let initial = first_sums(windows.images, &weights.totals, bias, [windows.channels, weights.totals.len()])?;
     let padded = &Padded::new(windows.images);
     let (job, level, stride) =
         (Job { windows, padded, pairs: &weights.pairs, initial: &initial }, team.level, initial.len());

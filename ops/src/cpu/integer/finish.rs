@@ -39,11 +39,11 @@ impl Levels {
         Levels::new(zero_point.into(), if signed { [-128, 127] } else { [0, 255] })
     }
 
-    /// The same for values that are clamped first. A step is `scale`, which is positive.
-    pub fn clamped(self, clamp: Option<Clamp>, scale: f32) -> Levels {
+    /// The same for values that are clamped first. A step is `scale`, and there are none unless that is positive and finite.
+    pub fn clamped(self, clamp: Option<Clamp>, scale: f32) -> Option<Levels> {
         let ends = [f32::NEG_INFINITY, f32::INFINITY].map(|end| clamp.map_or(end, |clamp| clamp.apply_one(end)));
         let [low, high] = ends.map(|end| (end / scale).max(self.low).min(self.high));
-        Levels { low, high, ..self }
+        (scale > 0.0 && scale.is_finite()).then_some(Levels { low, high, ..self })
     }
 
     /// Halves go to the even neighbour, and NaN to the least integer.

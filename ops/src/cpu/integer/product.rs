@@ -8,6 +8,7 @@ use std::ops::Range;
 
 use ringmail_devices::fallible;
 
+use super::Bytes;
 use super::finish::Sums;
 use super::panels::BytePanels;
 use super::rows::{Rows, floor_of};
@@ -39,11 +40,7 @@ pub(crate) fn multiply(
         return Ok(());
     }
     assert!(a.taps() * (a.channels / b.matrices) == b.depth);
-    let (width, zero) = (b.columns.next_multiple_of(PANEL), i32::from(a.images.unsigned_zero(0)));
-    let mut initial = fallible::collect(b.totals.iter().map(|total| total.wrapping_mul(-zero)))?;
-    for (initial, bias) in initial.chunks_mut(width).zip(bias.unwrap_or_default().chunks(b.columns)) {
-        initial.iter_mut().zip(bias).for_each(|(initial, &bias)| *initial = initial.wrapping_add(bias));
-    }
+    let initial = first_sums(a.images, &b.totals, bias, [b.columns, b.columns.next_multiple_of(PANEL)])?;
     // What the floor takes off the rows is made up for by the sums of the packed weights.
     let (floor, mut floored) = (i32::from(floor_of(&a, b)), Vec::new());
     if floor != 0 {
@@ -52,6 +49,23 @@ pub(crate) fn multiply(
         subtract(&mut floored, (-floor).wrapping_mul(b.depth as i32), &b.zero_points);
     }
     Product { a, b, weights: b.weights()?, initial: &initial, floored: &floored, take }.share(team)
+}
+
+/// What each sum starts from: any bias, less the first zero point times the total of its weights.
+///
+/// The bias has `columns` numbers for each matrix, and the totals have `width`.
+pub(super) fn first_sums(
+    images: Bytes<'_>,
+    totals: &[i32],
+    bias: Option<&[i32]>,
+    [columns, width]: [usize; 2],
+) -> OpResult<Vec<i32>> {
+    let zero = i32::from(images.unsigned_zero(0));
+    let mut sums = fallible::collect(totals.iter().map(|total| total.wrapping_mul(-zero)))?;
+    for (sums, bias) in sums.chunks_mut(width).zip(bias.unwrap_or_default().chunks(columns)) {
+        sums.iter_mut().zip(bias).for_each(|(sum, &bias)| *sum = sum.wrapping_add(bias));
+    }
+    Ok(sums)
 }
 
 struct Product<'a> {

@@ -5,17 +5,12 @@ use std::ops::Range;
 use ringmail_devices::fallible;
 
 use super::Bytes;
-use super::finish::{Levels, Sums};
-use super::product::TakeSums;
+use super::finish::Levels;
 use super::windows::Windows;
 use crate::OpResult;
 use crate::cpu::dense::team::Team;
 use crate::cpu::dense::window::{Cursor, Span, under_window};
 use crate::cpu::simd::dispatch;
-use crate::shared_out::SharedOut;
-
-/// Where the channels of a tap start, from the window's first.
-type Tap = usize;
 
 /// About how many sums are finished together.
 const BLOCK_SUMS: usize = 2048;
@@ -25,7 +20,7 @@ trait Reduction {
     type Out;
 
     /// The result for the `N` channels from `channel` on. Each tap lies at `start` plus its offset.
-    fn reduce<const N: usize>(&self, start: usize, taps: &[Tap], channel: usize) -> [Self::Out; N];
+    fn reduce<const N: usize>(&self, start: usize, taps: &[usize], channel: usize) -> [Self::Out; N];
 }
 
 #[inline(always)]
@@ -39,7 +34,7 @@ impl Reduction for Largest<'_> {
     type Out = u8;
 
     #[inline(always)]
-    fn reduce<const N: usize>(&self, start: usize, taps: &[Tap], channel: usize) -> [u8; N] {
+    fn reduce<const N: usize>(&self, start: usize, taps: &[usize], channel: usize) -> [u8; N] {
         let (mut largest, sign_bit) = ([0; N], self.0.sign_bit());
         for &offset in taps {
             let bytes = lanes::<_, N>(self.0.data, start + offset + channel);
@@ -57,7 +52,7 @@ impl Reduction for Total<'_> {
     type Out = i32;
 
     #[inline(always)]
-    fn reduce<const N: usize>(&self, start: usize, taps: &[Tap], channel: usize) -> [i32; N] {
+    fn reduce<const N: usize>(&self, start: usize, taps: &[usize], channel: usize) -> [i32; N] {
         let (mut sums, sign_bit) = ([-(taps.len() as i32) * i32::from(self.0.unsigned_zero(0)); N], self.0.sign_bit());
         for &offset in taps {
             let bytes = lanes::<_, N>(self.0.data, start + offset + channel);
@@ -75,7 +70,7 @@ fn slide<R: Reduction>(windows: &Windows<'_>, reduction: &R, first: usize, out: 
     let pixel_at = |image: usize, [z, y, x]: [usize; 3]| ((image * depth + z) * height + y) * width + x;
     let mut cursor = Cursor::new(spans.map(|span| span.output), first);
     // Neighbouring windows nearly always have the same taps.
-    let (mut taps, mut listed): (Vec<Tap>, Option<[Range<usize>; 3]>) = (Vec::new(), None);
+    let (mut taps, mut listed): (Vec<usize>, Option<[Range<usize>; 3]>) = (Vec::new(), None);
     for out in out.chunks_exact_mut(channels) {
         let (mut inside, mut corner) = ([0..0, 0..0, 0..0], [0; 3]);
         for (axis, span) in spans.iter().enumerate() {
@@ -103,7 +98,7 @@ fn slide<R: Reduction>(windows: &Windows<'_>, reduction: &R, first: usize, out: 
 fn in_lanes<R: Reduction, const N: usize>(
     reduction: &R,
     start: usize,
-    taps: &[Tap],
+    taps: &[usize],
     first: usize,
     out: &mut [R::Out],
 ) -> usize {
@@ -131,22 +126,6 @@ pub(crate) fn maxima(team: Team<'_>, windows: Windows<'_>, out: &mut [u8]) -> Op
     )
 }
 
-/// Adds up the bytes under each window, less their zero point.
-fn totals(team: Team<'_>, windows: Windows<'_>, take: &TakeSums<'_>) -> OpResult {
-    let (level, channels, total) = (team.level, windows.channels, Total(windows.images));
-    let together = BLOCK_SUMS.div_ceil(channels.max(1));
-    team.share(if channels == 0 { 0 } else { windows.count() }, cycles(&windows, 4), &|pixels| {
-        let mut sums = fallible::filled(0, together.min(pixels.len()) * channels)?;
-        for first in pixels.clone().step_by(together) {
-            let rows = first..pixels.end.min(first + together);
-            let sums = &mut sums[..rows.len() * channels];
-            dispatch!(level, V => slide(&windows, &total, first, sums))?;
-            take(Sums { rows, columns: 0..channels, values: sums, stride: channels });
-        }
-        OpResult::Ok(())
-    })
-}
-
 /// The mean under each window, times `factor`, as bytes.
 pub(crate) fn means(
     team: Team<'_>,
@@ -156,16 +135,21 @@ pub(crate) fn means(
     levels: Levels,
     out: &mut [u8],
 ) -> OpResult {
-    let (level, Windows { spans, channels, .. }, out) = (team.level, windows, SharedOut::new(out));
-    totals(team, windows, &|Sums { rows, values, .. }| {
-        let mut cursor = Cursor::new(spans.map(|span| span.output), rows.start);
-        // SAFETY: no other `Sums` has these rows.
-        let out = unsafe { out.slice(rows.start * channels, values.len()) };
-        dispatch!(level, V => for (out, sums) in out.chunks_mut(channels).zip(values.chunks(channels)) {
-            let along = |(span, at): (&Span, usize)| if count_padding { span.padded_taps(at) } else { span.taps(at).len() };
-            let cells = spans.iter().zip(cursor.at).map(along).product::<usize>() as f32;
-            out.iter_mut().zip(sums).for_each(|(out, &sum)| *out = levels.round(sum as f32 / cells * factor) as u8);
-            cursor.advance();
-        });
+    let (level, Windows { spans, channels, .. }, total) = (team.level, windows, Total(windows.images));
+    let together = BLOCK_SUMS.div_ceil(channels.max(1));
+    let along = |(span, at): (&Span, usize)| if count_padding { span.padded_taps(at) } else { span.taps(at).len() };
+    team.share_rows(out, channels, cycles(&windows, 4), &|first, out| {
+        let mut sums = fallible::filled(0, out.len().min(together * channels))?;
+        let mut cursor = Cursor::new(spans.map(|span| span.output), first);
+        for (first, out) in (first..).step_by(together).zip(out.chunks_mut(together * channels)) {
+            let sums = &mut sums[..out.len()];
+            dispatch!(level, V => slide(&windows, &total, first, sums))?;
+            dispatch!(level, V => for (out, sums) in out.chunks_mut(channels).zip(sums.chunks(channels)) {
+                let cells = spans.iter().zip(cursor.at).map(along).product::<usize>() as f32;
+                out.iter_mut().zip(sums).for_each(|(out, &sum)| *out = levels.round(sum as f32 / cells * factor) as u8);
+                cursor.advance();
+            });
+        }
+        OpResult::Ok(())
     })
 }

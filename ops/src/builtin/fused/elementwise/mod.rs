@@ -14,7 +14,7 @@ use crate::cpu::dense::gate::Gate;
 use crate::cpu::elementwise::binary::broadcast_shape;
 use crate::cpu::elementwise::wide::Class;
 use crate::cpu::product;
-use crate::traits::{BinaryFunction, Kind, Layouts, Traits, UnaryFunction};
+use crate::traits::{BinaryFunction, ByRows, Kind, Layouts, Traits, UnaryFunction};
 use crate::{Inputs, Op, OpContext, OpResult};
 pub use layouts::walk_through;
 
@@ -152,6 +152,6 @@ impl Op for Elementwise {
     }
 
     fn traits(&self) -> Traits<'_> {
-        Traits::default().layouts(Layouts::ALL)
+        Traits::default().layouts(Layouts::ALL).by_rows(ByRows::Along(-1))
     }
 }

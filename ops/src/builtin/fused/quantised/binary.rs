@@ -68,9 +68,9 @@ impl Op for QuantisedBinary {
         let shapes = [cx.input(0)?.shape(), cx.input(1)?.shape()];
         let repeats = [is_by_channel(shapes[0], shapes[1]), is_by_channel(shapes[1], shapes[0])];
         let (is_even, shape) = (shapes[0] == shapes[1], shapes[usize::from(repeats[0])]);
-        require((is_even || repeats.contains(&true) && !shape.contains(&0)) && scale > 0.0 && scale.is_finite())?;
+        require(is_even || repeats.contains(&true) && !shape.contains(&0))?;
         require(factors.iter().all(|factor| (factor * 256.0).is_finite()))?;
-        let levels = levels(cx, 7, self.to)?.clamped(self.clamp, scale);
+        let levels = levels(cx, 7, self.to)?.clamped(self.clamp, scale).ok_or_else(unusual)?;
         let layout = if is_even { cx.input(0)?.layout() } else { Layout::ChannelsLast };
         let (a, b) = (Quantised::laid_out(cx, 0, 3, layout)?, Quantised::laid_out(cx, 1, 5, layout)?);
         let mut result = cx.alloc_output(0, self.to, shape)?.with_layout(layout);

@@ -3,7 +3,7 @@
 use ringmail_devices::{DType, Tensor, fallible};
 
 use crate::builtin::fused::linear::Activation;
-use crate::builtin::fused::operands::require;
+use crate::builtin::fused::operands::{require, unusual};
 use crate::builtin::nn::quantised::levels;
 use crate::cpu::dense::team::Team;
 use crate::cpu::integer::finish::{FloatSteps, Scaling, Target};
@@ -79,12 +79,8 @@ impl Rescale {
                 [&mut factors, &mut addends]
                     .into_iter()
                     .for_each(|terms| terms.iter_mut().for_each(|term| *term /= scale));
-                require(
-                    scale > 0.0
-                        && scale.is_finite()
-                        && factors.iter().fold(true, |all, factor| all & factor.is_finite()),
-                )?;
-                let levels = levels(cx, RESULT_ZERO_POINT, bytes)?.clamped(clamp, scale);
+                require(factors.iter().fold(true, |all, factor| all & factor.is_finite()))?;
+                let levels = levels(cx, RESULT_ZERO_POINT, bytes)?.clamped(clamp, scale).ok_or_else(unusual)?;
                 Target::Bytes(
                     SharedOut::new(result.as_mut_bytes()?),
                     Scaling { first: 0, factors: &factors, addends: &addends },
