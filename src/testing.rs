@@ -93,7 +93,8 @@ impl Sim {
         Sim { builder: configure(self.builder), ..self }
     }
 
-    /// Whether to compare each run with the sequential interpreter, which calls every op a second time.
+    /// Whether to compare each run with the sequential interpreter, which calls each op a second time unless it
+    /// has started another run.
     ///
     /// Turn it off for ops with side effects, and for nets that return the times from `Sleep`. Float32 tensors are
     /// compared to within 1e-4 of their largest element, other tensors exactly, and Rust values by type alone. Where a GPU

@@ -17,12 +17,13 @@
 //! | `admission` | Who may run, and who is next |
 //! | `executor` | Mailboxes, and the polling of futures |
 //! | `nesting` | What a request that an op makes knows of the op's run |
-//! | `control`, `config` | How a run ends; what an engine is made from |
+//! | `control`, `config`, `destinations` | How a run ends; what an engine is made from; where traced runs go |
 
 mod actor;
 mod admission;
 mod config;
 mod control;
+mod destinations;
 mod engine;
 mod executor;
 mod frame;
@@ -38,11 +39,11 @@ pub use actor::gpu::fleet::Fleet;
 pub use actor::tracer::handle::{Feed, Tracer};
 pub use admission::forecast::RunTiming;
 pub use admission::permits::{Queueing, Reservation};
-pub use admission::semaphore::Priority;
 pub use admission::traffic::Waiting;
 pub use config::{Config, SanityCheck};
 pub use control::caller::{Due, Limits, Reply};
 pub use control::cancel::CancelToken;
+pub use control::priority::Priority;
 pub use control::shut_down;
 pub use control::stats::Stats;
 pub use engine::audit::difference;

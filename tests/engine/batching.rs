@@ -60,7 +60,7 @@ fn a_batch_goes_when_it_is_full_or_its_time_is_up_and_holds_one_shape() {
     assert_eq!(engine.now().as_millis(), 5);
     assert_eq!(*seen.lock().unwrap(), [[4, 2], [9, 1], [3, 2], [1, 3]]);
 
-    assert_eq!(net.run().input("ids", ids(1, 1, 0)).deadline(ms(2)).wait().unwrap_err().kind(), ErrorKind::Deadline);
+    assert!(net.run().input("ids", ids(1, 1, 0)).into_future().now_or_never().is_none());
     engine.block_on(engine.sleep(ms(10)));
     assert_eq!(seen.lock().unwrap().len(), 4, "a request that has gone is not run");
 }

@@ -119,7 +119,7 @@ pub fn target(_: &[PathBuf]) -> Target {
     let arrays = Format::new(arrays, |file| (10, 10 + usize::from(file[8])));
     let header = |file: &[u8]| (8, 8 + u64::from_le_bytes(*file.first_chunk().unwrap()) as usize);
     let checkpoints = Format::new([read("tests/data/checkpoints/v1.safetensors")], header);
-    let traces = Format::new([read("tests/data/traces/v1.json")], whole);
+    let traces = Format::new([read("tests/data/traces/v1.json"), read("tests/data/traces/v2.json")], whole);
     let net = engine.load(small_net()).wait().unwrap();
     net.run().wait().unwrap();
     let profiles = Format::new([written(&|path| net.cost_profile().save(path))], whole);

@@ -58,6 +58,20 @@ fn a_long_list_has_only_so_many_calls_under_way() {
 }
 
 #[test]
+fn a_model_keeps_its_limit_on_runs_however_full_the_engine_is() {
+    let engine = simulation(1).max_runs(1).build().unwrap();
+    let inner = engine.load(slow_doubler("inner", gpu(0), 10)).max_runs(2).max_queued(2).wait().unwrap();
+    let outer = engine.load(fans_out(&inner)).wait().unwrap();
+    // The direct requests take the model's permits, and wait for the engine's, which the outer run holds.
+    let runs =
+        [(&outer, 20), (&inner, 1), (&inner, 1)].map(|(net, items)| net.run().input("x", floats(&vec![1.0; items])));
+    let mut runs = join_all(runs.map(IntoFuture::into_future));
+    assert!(engine.block_on(within(&engine, ms(5), &mut runs)).is_none());
+    assert_eq!((engine.runs_in_flight(), engine.runs_queued()), (1 + 2, 18 + 2));
+    assert!(finish(&engine, runs).iter().all(Result::is_ok));
+}
+
+#[test]
 fn a_failing_item_is_named_and_ends_the_others() {
     let engine = simulation(0).build().unwrap();
     let outer = engine.load(fans_out(&engine.load(touchy()).wait().unwrap())).wait().unwrap();

@@ -88,7 +88,7 @@ fn encoder() -> Graph {
     let mut g = block();
     add_ops(
         &mut g,
-        "BatchMatMul broadcast=1 | attended weights | wide
+        "BatchMatMul broadcast=1 scalar_dot=1 | attended weights | wide
          Add | wide bias | biased
          Add | biased x | summed
          LayerNormalization | summed scale bias | hidden",
@@ -159,7 +159,7 @@ fn a_constant_with_several_rows_is_not_spread_over_the_requests() {
         let mut g = Graph::new();
         g.state("weights", waves(&[4, 4]));
         g.state("table", waves(&[3, 4]));
-        add_ops(&mut g, &format!("BatchMatMul broadcast=1 | x weights | product\n{ops}"));
+        add_ops(&mut g, &format!("BatchMatMul broadcast=1 scalar_dot=1 | x weights | product\n{ops}"));
         let alone = engine.load(g.clone()).wait().unwrap();
         let net = engine.load(g).batching(Batching::new(8, ms(1)).pad("x", 1)).wait().unwrap();
         // Together they have as many rows as the table.
@@ -178,7 +178,7 @@ fn an_unpadded_batch_does_no_work_for_padding() {
     let engine = simulation(0).build().unwrap();
     let mut g = Graph::new();
     g.state("weights", waves(&[64, 64]));
-    add_ops(&mut g, "BatchMatMul broadcast=1 | x weights | y");
+    add_ops(&mut g, "BatchMatMul broadcast=1 scalar_dot=1 | x weights | y");
     let net = engine.load(g).batching(Batching::new(8, ms(1)).pad("x", 1).trim("y", 1, "x", 1)).wait().unwrap();
     engine.tracer().start(Sampling::every_run()).unwrap();
     let work = |lengths: &[usize]| {

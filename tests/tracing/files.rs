@@ -41,7 +41,7 @@ fn what_is_not_a_whole_trace_is_refused_with_the_reason() {
         (VERSION_1[..900].into(), "not a valid trace: EOF"),
         ("[{\"ph\": \"B\"}]".into(), "not a trace that ringmail wrote"),
         ("{\"traceEvents\": []}".into(), "not a trace that ringmail wrote"),
-        (changed("\"version\":1", "\"version\":2"), "the trace has version 2, but this ringmail reads only version 1"),
+        (changed("\"version\":1", "\"version\":3"), "the trace has version 3, but this ringmail reads only 1 to 2"),
         (changed("\"version\":1", "\"version\":1.0"), "its `version` is 1.0, expected a whole number"),
         (changed("\"record\":0", "\"record\":9"), "`record` is 9, but the trace has 2 runs"),
         (changed("\"record\":0", "\"record\":1"), "run 1 of the trace: step 0 has two events"),

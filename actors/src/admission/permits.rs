@@ -6,10 +6,11 @@ use std::time::Duration;
 
 use ringmail_devices::{ErrorKind, Failure};
 
-use super::semaphore::{Permit, Priority, Semaphore, Share};
+use super::semaphore::{Permit, Semaphore, Share};
 use super::traffic::{Traffic, Waiting};
 use super::write_lock::WriteLock;
 use crate::config::Config;
+use crate::control::priority::Priority;
 use crate::executor::select::either;
 use crate::nesting::lineage::LockId;
 
@@ -69,6 +70,8 @@ pub(crate) struct NetAdmission {
     /// Its workspace's, if it writes state.
     write_lock: Option<Arc<WriteLock>>,
     runs: Option<Arc<Semaphore>>,
+    /// As many places again, for runs that ops have asked for. Those who hold one wait for no other.
+    inner_runs: Option<Arc<Semaphore>>,
     /// With its size.
     queue: Option<(Arc<Semaphore>, usize)>,
     /// Unless the user has set the engine's limit, each of several nets has permits beyond it, so that no flood of another,
@@ -102,6 +105,8 @@ pub(crate) struct AdmissionRequest<'a> {
     pub queueing: Queueing,
     /// If an op has asked for it, the write locks that stay taken until it is answered.
     pub held_locks: Option<&'a [LockId]>,
+    /// Whether an op has asked for it, and it can wait behind the other such runs of its net with no risk of a deadlock.
+    pub queues_as_inner: bool,
     /// Whether it is part of work that the engine has taken on, and so must finish even as the engine drains.
     pub is_accepted: bool,
     pub asked: Option<Duration>,
@@ -120,6 +125,7 @@ impl NetAdmission {
         NetAdmission {
             write_lock,
             runs: max_runs.map(|limit| Semaphore::new(limit.max(1))),
+            inner_runs: max_runs.map(|limit| Semaphore::new(limit.max(1))),
             queue: max_queued.map(|limit| (Semaphore::new(limit), limit)),
             spare: engine.is_limit_default.then(|| Semaphore::new(SPARE_PERMITS)),
             share: Share::default(),
@@ -143,8 +149,8 @@ impl NetAdmission {
 
     /// Takes the workspace's lock, then a permit among the net's runs, then one among the engine's.
     ///
-    /// In that order, runs that wait for their own net keep no other net out. A run that an op asked for takes only the
-    /// lock, as the op's own run may hold the last permit. For the same reason, so does one that an op waits behind.
+    /// In that order, runs that wait for their own net keep no other net out. A run that an op asked for takes neither
+    /// permit, as the op's own run may hold the last. For the same reason, nor does one that an op waits behind.
     pub async fn admit(&self, request: AdmissionRequest<'_>) -> Result<Reservation, Failure> {
         let (mut permits, mut queued) = (Permits::default(), None);
         if let Some(lock) = &self.write_lock {
@@ -163,6 +169,15 @@ impl NetAdmission {
                 Ok(())
             };
             either(self.take_permits(request, &mut permits, &mut queued), is_in_the_way).await?;
+        } else if let Some(own) = &self.inner_runs
+            && request.queues_as_inner
+            && request.queueing != Queueing::Never
+        {
+            permits.among_own = own.try_enter();
+            if permits.among_own.is_none() {
+                self.queue(AdmissionRequest { queueing: Queueing::Always, ..request }, &mut queued)?;
+                permits.among_own = Some(own.enter(request.priority, None).await?);
+            }
         }
         Ok(Reservation { permits, waiting: queued.map(|(waiting, _)| waiting), asked: request.asked })
     }
@@ -171,7 +186,14 @@ impl NetAdmission {
     pub async fn wait_in_line(&self, line: &Arc<Semaphore>, queueing: Queueing) -> Result<(Permit, Waiting), Failure> {
         let (priority, mut queued) = (Priority::Normal, None);
         self.queue(
-            AdmissionRequest { priority, queueing, held_locks: None, is_accepted: false, asked: None },
+            AdmissionRequest {
+                priority,
+                queueing,
+                held_locks: None,
+                queues_as_inner: false,
+                is_accepted: false,
+                asked: None,
+            },
             &mut queued,
         )?;
         Ok((line.enter(priority, None).await?, Waiting::new(&self.engine.traffic, true, None)?))

@@ -9,21 +9,9 @@ use parking_lot::{Mutex, MutexGuard};
 use ringmail_devices::Failure;
 use tokio::sync::oneshot;
 
+use crate::control::priority::Priority;
 use crate::control::shut_down;
 use crate::executor::background::poll_here;
-
-/// How urgent a run is.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-#[non_exhaustive]
-pub enum Priority {
-    /// Admitted only when no other run waits.
-    Low,
-    /// The default.
-    #[default]
-    Normal,
-    /// Goes first, in the queue and on the CPU workers. Under a flood of such runs, others get one part in 17.
-    High,
-}
 
 /// A net's standing in a queue. Each run that it queues goes a round later, so nets that wait take turns.
 #[derive(Default)]

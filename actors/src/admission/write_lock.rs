@@ -9,7 +9,8 @@ use parking_lot::Mutex;
 use ringmail_devices::{ErrorKind, Failure};
 use tokio::sync::watch;
 
-use super::semaphore::{Permit, Priority, Semaphore};
+use super::semaphore::{Permit, Semaphore};
+use crate::control::priority::Priority;
 use crate::nesting::lineage::LockId;
 
 /// An engine's waits, each from a lock that is held to one that is wanted.

@@ -3,6 +3,7 @@
 pub(crate) mod caller;
 pub(crate) mod cancel;
 pub(crate) mod decision;
+pub(crate) mod priority;
 pub(crate) mod stats;
 #[cfg(test)]
 mod tests;

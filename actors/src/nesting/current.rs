@@ -8,7 +8,7 @@ use ringmail_devices::pool::StandIn;
 
 use super::lineage::EngineId;
 use super::parent::{Nesting, Parent};
-use crate::admission::semaphore::Priority;
+use crate::control::priority::Priority;
 
 /// A run, as the requests that its ops make see it.
 pub(crate) trait EnclosingRun: Sync + 'static {
@@ -115,6 +115,8 @@ pub(crate) fn current_parent(engine: EngineId, caller_blocks: bool) -> Option<Bo
         }
         parent.nesting.holds_worker |= holds_worker;
         parent.nesting.blocks_futures |= caller_blocks && !holds_worker;
+        let Nesting { holds_worker, blocks_futures, .. } = parent.nesting;
+        parent.nesting.may_queue = !holds_worker && !blocks_futures && parent.lineage.is_plain(engine);
         Box::new(parent)
     })
 }

@@ -69,6 +69,11 @@ impl Lineage {
         self.0.iter().any(|ancestor| ancestor.run == run)
     }
 
+    /// Whether all the ancestors are of one engine, are known to wait, and write no workspace.
+    pub fn is_plain(&self, engine: EngineId) -> bool {
+        self.0.iter().all(|ancestor| ancestor.run.engine == engine && ancestor.is_waiting && ancestor.lock.is_none())
+    }
+
     /// The workspaces that the ancestors are writing.
     pub fn locks(&self) -> impl Iterator<Item = LockId> {
         self.0.iter().filter_map(|ancestor| ancestor.lock)

@@ -35,12 +35,14 @@ pub(crate) struct Nesting {
     pub holds_worker: bool,
     /// Whether one of their ops' futures has blocked the thread that all such futures share.
     pub blocks_futures: bool,
+    /// Whether they take up nothing that another run may need, so that the request can wait behind others.
+    pub may_queue: bool,
 }
 
 /// What requests from ops must agree on to share a batch.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct BatchKey {
-    nesting: Nesting,
+    pub(crate) nesting: Nesting,
     pub(crate) held_locks: Vec<LockId>,
 }
 

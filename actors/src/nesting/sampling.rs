@@ -5,7 +5,7 @@ use std::time::Duration;
 use ringmail_devices::nanos;
 use ringmail_trace::{Batch, Caller, Member};
 
-use crate::actor::tracer::messages::Destinations;
+use crate::destinations::Destinations;
 
 /// An op of a recorded run, as it makes a request.
 #[derive(Clone)]

@@ -12,8 +12,8 @@ use ringmail_ops::mix_seed;
 use super::LoadedNet;
 use super::request::RunRequest;
 use crate::admission::permits::{AdmissionRequest, Permits, Queueing, Reservation};
-use crate::admission::semaphore::Priority;
 use crate::control::decision::Control;
+use crate::control::priority::Priority;
 use crate::frame::IdleFrame;
 use crate::nesting::calls::Calls;
 use crate::remote::Assignment;
@@ -140,6 +140,7 @@ impl LoadedNet {
             priority: request.priority,
             queueing: if request.no_wait { Queueing::Never } else { Queueing::IfRoom },
             held_locks: held_locks.as_deref(),
+            queues_as_inner: self.is_leaf && request.parent.as_ref().is_some_and(|parent| parent.nesting.may_queue),
             is_accepted,
             asked: self.context.watcher().note_request(),
         };

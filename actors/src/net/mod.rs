@@ -17,9 +17,9 @@ use ringmail_graph::Plan;
 use crate::actor::gpu::GpuMessage;
 use crate::admission::forecast::{Forecast, RunTiming};
 use crate::admission::permits::{AdmissionRequest, NetAdmission, Queueing, Reservation};
-use crate::admission::semaphore::Priority;
 use crate::control::caller::{Caller, Due, Limits, Reply};
 use crate::control::decision::{Control, Finished};
+use crate::control::priority::Priority;
 use crate::control::stats::{Counters, Stats};
 use crate::engine::audit::{Audit, Repeat};
 use crate::engine::runtime::Runtime;
@@ -48,6 +48,8 @@ pub struct LoadedNet {
     /// It is there if each run is to be compared with the sequential interpreter.
     audit: Option<Arc<Audit>>,
     is_init: bool,
+    /// Whether its runs call none of the user's code on this host's CPU, and so cannot wait for other runs.
+    is_leaf: bool,
     counters: Counters,
     runs: AtomicU64,
     /// Last, as dropping it gives the net's memory back.
@@ -134,6 +136,7 @@ impl LoadedNet {
             forecast: Forecast::new(!plan.program.cpu_only || !plan.workers.is_empty()),
             audit: services.config().audit.then(|| runtime.audit().clone()),
             is_init,
+            is_leaf: observers.is_empty() && !plan.calls_users_code(),
             counters: Counters::default(),
             runs: AtomicU64::new(0),
             context,
@@ -204,7 +207,8 @@ impl LoadedNet {
         key: Option<&BatchKey>,
     ) -> Result<Box<Reservation>, Failure> {
         let (held_locks, asked) = (key.map(|key| &key.held_locks[..]), self.context.watcher().note_request());
-        let request = AdmissionRequest { priority, queueing, held_locks, is_accepted: true, asked };
+        let queues_as_inner = self.is_leaf && key.is_some_and(|key| key.nesting.may_queue);
+        let request = AdmissionRequest { priority, queueing, held_locks, queues_as_inner, is_accepted: true, asked };
         self.admission.admit(request).await.map(Box::new)
     }
 

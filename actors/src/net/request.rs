@@ -6,9 +6,9 @@ use ringmail_devices::{HostName, Value};
 
 use crate::admission::forecast::RunTiming;
 use crate::admission::permits::Reservation;
-use crate::admission::semaphore::Priority;
 use crate::admission::traffic::Waiting;
 use crate::control::caller::Limits;
+use crate::control::priority::Priority;
 use crate::nesting::parent::Parent;
 use crate::nesting::sampling::TracedBatch;
 use crate::remote::Assignment;

@@ -9,7 +9,7 @@ use super::watcher::Watcher;
 use crate::actor::addresses::Actors;
 use crate::admission::forecast::RunTiming;
 use crate::admission::permits::EngineAdmission;
-use crate::admission::semaphore::Priority;
+use crate::control::priority::Priority;
 use crate::services::Services;
 use crate::state::bindings::Bindings;
 use crate::state::gpus::Gpus;

@@ -39,8 +39,8 @@ use sanity::{Check, Checker, Origins};
 use watch::Watch;
 
 use crate::actor::addresses::Actors;
-use crate::admission::semaphore::Priority;
 use crate::control::decision::Control;
+use crate::control::priority::Priority;
 use crate::frame::Frame;
 use crate::nesting::calls::OpKey;
 use crate::nesting::current::{AtStep, EnclosingRun};

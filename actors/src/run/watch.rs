@@ -13,8 +13,9 @@ use tracing::{Dispatch, Level, Span, dispatcher};
 use super::observer::{Observer, OpInfo, OpStart, OpStop, Queued, RunInfo};
 use super::probes::{Probed, are_attached, operator_done, operator_start};
 use crate::actor::tracer::handle::Tracer;
-use crate::actor::tracer::messages::{Destinations, RecordedRun, TracedNet};
+use crate::actor::tracer::messages::RecordedRun;
 use crate::control::decision::Control;
+use crate::destinations::{Destinations, TracedNet};
 use crate::nesting::sampling::RecordedCall;
 
 /// The target of spans and events, for filters.

@@ -14,7 +14,7 @@ use super::observer::Observer;
 use super::probes::are_attached;
 use super::watch::{Recorded, TARGET, Watch, WatchedRun};
 use crate::actor::tracer::handle::Tracer;
-use crate::actor::tracer::messages::{Destinations, TracedNet};
+use crate::destinations::{Destinations, TracedNet};
 use crate::nesting::sampling::Origin;
 use crate::services::Services;
 

@@ -136,3 +136,12 @@ fn a_tool_that_attaches_to_the_probes_gets_the_net_and_the_op() {
     let output = gdb.current_dir(folder.path(".")).output().unwrap();
     assert_eq!(String::from_utf8_lossy(&output.stdout).matches("hit probed first Spin 0").count(), 2, "{output:?}");
 }
+
+#[test]
+fn a_pipeline_is_reported_by_net_and_a_run_is_picked_by_net_and_number() {
+    let folder = Folder::with(&[("t.json", include_str!("../../../tests/data/traces/v2.json"))]);
+    let text = folder.expect(0, "report t.json --run 0").stdout;
+    assert_mentions(&text, &["Run 0 of `page`", "4 runs of 4 nets", "by net and device", "gpu:1", "batch 5 ms"]);
+    assert_eq!(folder.json("report t.json --net read --run 0")["gaps"]["batch_us"], 5000.0);
+    assert_mentions(&folder.expect(2, "report t.json --net pages").stderr, &["no net `pages`; the nearest is `page`"]);
+}

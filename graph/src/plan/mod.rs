@@ -56,7 +56,7 @@ pub use lists::Lists;
 pub use place::Placement;
 use placed::PlacedNet;
 use ringmail_devices::{Device, Failure};
-use ringmail_ops::Registry;
+use ringmail_ops::{Registry, SchemaInternals};
 use smallvec::SmallVec;
 pub use summary::{DeviceShare, Summary};
 
@@ -326,6 +326,15 @@ impl Plan {
     pub fn row_axes(&self) -> RowAxes {
         let of = |it: &PlacedNet| RowAxes::new(&it.net, &it.request.rows, &it.ports.inputs, &it.ports.outputs);
         self.plain.as_deref().map(of).unwrap_or_default()
+    }
+
+    /// Whether runs call the user's own ops or callbacks on this host's CPU.
+    pub fn calls_users_code(&self) -> bool {
+        let has_own_op = |program: &Arc<Program>| {
+            let schemas = (0..).zip(&program.details).filter(|&(step, _)| program.device_of(step) == Device::CPU);
+            schemas.filter_map(|(_, details)| details.schema.as_ref()).any(|schema| !schema.is_built_in())
+        };
+        !self.early_outputs.is_empty() || has_own_op(&self.program) || self.summary.bodies.iter().any(has_own_op)
     }
 
     /// Whether runs replace blobs of the workspace.

@@ -10,8 +10,8 @@ use ringmail_graph::program::Program;
 use ringmail_graph::{Name, Net, OpDef, OpKind, Plan, Request};
 use ringmail_ops::{Op, OpContext, OpError, OpResult, Registry, Schema, mix_seed};
 
-use crate::admission::semaphore::Priority;
 use crate::config::Config;
+use crate::control::priority::Priority;
 use crate::engine::runtime::Runtime;
 use crate::executor::drive::block_on;
 use crate::net::LoadedNet;

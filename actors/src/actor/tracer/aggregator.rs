@@ -9,8 +9,9 @@ use ringmail_trace::{Recording, RunRecord, SamplingInternals};
 use tokio::sync::mpsc;
 use tokio::sync::mpsc::error::TrySendError;
 
-use super::messages::{Losses, RecordedRun, TracedNet, TracerMessage, events_in, weight};
+use super::messages::{Losses, RecordedRun, TracerMessage, events_in, weight};
 use super::writer::{TraceFile, Writer};
+use crate::destinations::TracedNet;
 use crate::executor::mailbox::Behavior;
 
 /// The latest runs.

@@ -16,7 +16,8 @@ use tokio::sync::{Notify, mpsc, oneshot};
 use uuid::Uuid;
 
 use super::aggregator::Aggregator;
-use super::messages::{Budget, Losses, RecordedRun, TracedNet, TracerMessage, weight};
+use super::messages::{Budget, Losses, RecordedRun, TracerMessage, weight};
+use crate::destinations::TracedNet;
 use crate::executor::drive::{Driver, block_on};
 use crate::executor::mailbox::{ActorSystem, Mailbox};
 use crate::services::Services;

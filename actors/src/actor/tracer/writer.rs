@@ -12,7 +12,8 @@ use ringmail_devices::pool::join_unless_current;
 use ringmail_trace::Recording;
 use tokio::sync::oneshot;
 
-use super::messages::{Budget, Charge, Losses, TracedNet, events_in, weight};
+use super::messages::{Budget, Charge, Losses, events_in, weight};
+use crate::destinations::TracedNet;
 
 /// One file of a net.
 pub(super) struct TraceFile {
