@@ -54,6 +54,14 @@ impl Region {
         }
     }
 
+    /// The same with its corners between pixels, so that an upright line is not blurred as it is cut out.
+    fn rounded(&self) -> Region {
+        let [corner, right, below] =
+            [self.corner, self.point(1.0, 0.0), self.point(0.0, 1.0)].map(|it| it.map(f32::round));
+        let [along, down] = [right, below].map(|[x, y]| [x - corner[0], y - corner[1]]);
+        Region { corner, along, down }
+    }
+
     /// The smallest rectangle around some points that has an edge in this direction, and is tilted by 45 degrees at most.
     fn around(points: &[Point], direction: f32) -> Region {
         use std::f32::consts::{FRAC_PI_2, FRAC_PI_4};
@@ -136,7 +144,7 @@ pub fn find(map: &Tensor, page: [f32; 2]) -> OpResult<Vec<Region>> {
     let patches = patches(scores.iter().map(|&score| score > TEXT_SCORE).collect(), width);
     let mut lines = Vec::new();
     for Region { corner, along, down } in patches.iter().filter_map(|patch| line_of(patch, scores, width)) {
-        let line = Region { corner: on_page(corner), along: on_page(along), down: on_page(down) };
+        let line = Region { corner: on_page(corner), along: on_page(along), down: on_page(down) }.rounded();
         lines.push(if length(line.down) >= 1.5 * length(line.along) { line.turned() } else { line });
     }
     lines.sort_by(|a, b| a.corner[1].total_cmp(&b.corner[1]));

@@ -141,7 +141,7 @@ pub struct OpGroup {
     pub name: String,
     /// How many ran.
     pub count: usize,
-    /// The sum of their times.
+    /// The sum of their times, less their waits for inner runs.
     #[serde(rename = "total_us", serialize_with = "micros")]
     pub total: Duration,
     /// The part of that on the critical path.

@@ -47,8 +47,8 @@ pub(crate) fn analyse(recording: &Recording, run: &RunRecord) -> Report {
         working: path.steps.iter().map(|step| step.duration).sum(),
         gaps: path.gaps,
         devices: load::of(&family, run.net.workers, makespan),
-        op_types: groups(&family, &path, |node| Some(node.op_type.clone())),
-        shards: groups(&family, &path, |node| node.shard.map(|shard| shard.to_string())),
+        op_types: groups(&family, &requests, &path, |node| Some(node.op_type.clone())),
+        shards: groups(&family, &requests, &path, |node| node.shard.map(|shard| shard.to_string())),
         parts: path.parts(),
         path: path.steps,
         workers: run.net.workers,
@@ -59,15 +59,20 @@ pub(crate) fn analyse(recording: &Recording, run: &RunRecord) -> Report {
     }
 }
 
-fn groups(runs: &[&RunRecord], path: &Path<'_>, key: impl Fn(&Node) -> Option<String>) -> Vec<OpGroup> {
+fn groups(
+    runs: &[&RunRecord],
+    requests: &Requests<'_>,
+    path: &Path<'_>,
+    key: impl Fn(&Node) -> Option<String>,
+) -> Vec<OpGroup> {
     let mut groups = BTreeMap::new();
-    for (node, span) in runs.iter().flat_map(|run| run.spans.iter().map(|span| (run.node(span), span))) {
-        let Some(name) = key(node).filter(|_| !node.is_copy()) else { continue };
+    for (run, span) in runs.iter().flat_map(|run| run.spans.iter().map(move |span| (run, span))) {
+        let Some(name) = key(run.node(span)).filter(|_| !run.node(span).is_copy()) else { continue };
         let new =
             |name: &String| OpGroup { name: name.clone(), count: 0, total: Duration::ZERO, on_path: Duration::ZERO };
         let group = groups.entry(name).or_insert_with_key(new);
         group.count += 1;
-        group.total = group.total.saturating_add(Duration::from_nanos(span.duration()));
+        group.total = group.total.saturating_add(Duration::from_nanos(requests.own_time(run, span)));
     }
     for (step, (run, span)) in path.steps.iter().zip(&path.spans) {
         if let Some(group) = key(run.node(span)).and_then(|name| groups.get_mut(&name)) {

@@ -61,6 +61,12 @@ impl Full {
         at_head - ready + self.between(Unit::of(run, span).unwrap_or(Unit::Compute(device)), at_head, start)
     }
 
+    /// How much of that time a copy to a GPU waited for the GPU to take on another run, and not for the link.
+    fn held_back(&self, run: &RunRecord, span: &Span, ready: u64, start: u64) -> u64 {
+        let Some(link @ Unit::LinkIn(device)) = Unit::of(run, span) else { return 0 };
+        self.between(Unit::Compute(device), ready, start).min(start - ready - self.between(link, ready, start))
+    }
+
     fn between(&self, unit: Unit, start: u64, end: u64) -> u64 {
         let all = self.stretches.get(&unit).map_or(&[][..], Vec::as_slice);
         let later = &all[all.partition_point(|&(_, to)| to <= start)..];
@@ -94,7 +100,8 @@ pub(super) struct Path<'a> {
     pub steps: Vec<PathStep>,
     /// The span of each step.
     pub spans: Vec<(&'a RunRecord, &'a Span)>,
-    pub copies: Vec<(&'a RunRecord, &'a Span)>,
+    /// The spans of the copies, and of the ops that waited for no other run.
+    pub innermost: Vec<(&'a RunRecord, &'a Span)>,
     pub gaps: Gap,
 }
 
@@ -158,15 +165,17 @@ impl<'a> Walk<'a, '_> {
             let (start, end, workers) = (span.start.max(self.reached), span.end.min(until), run.net.workers);
             let full = self.full.entry(workers).or_insert_with(|| Full::new(self.recording, self.outermost, workers));
             let busy = Duration::from_nanos(full.held(run, span, self.reached, start));
+            let held_back = Duration::from_nanos(full.held_back(run, span, self.reached, start));
             let waited = self.advance(start);
-            self.gap.dependency += waited - busy;
             if run.node(span).is_copy() {
-                let copying = self.advance(end);
-                self.gap.copy += busy + copying;
-                self.path.copies.push((run, span));
+                let (queued, copying) = (busy.min(waited - held_back), self.advance(end));
+                let dependency = waited - held_back - queued;
+                self.gap =
+                    self.gap.plus(Gap { dependency, busy_device: held_back, copy: queued + copying, ..Gap::default() });
+                self.path.innermost.push((run, span));
                 continue;
             }
-            self.gap.busy_device += busy;
+            self.gap = self.gap.plus(Gap { dependency: waited - busy, busy_device: busy, ..Gap::default() });
             self.follow_span(run, (wait, span), end, depth);
         }
         let ending = self.advance(run.end.min(until));
@@ -186,6 +195,7 @@ impl<'a> Walk<'a, '_> {
         if awaited.is_empty() || end > self.reached {
             self.add_step(run, (wait, span), end);
         }
+        self.path.innermost.extend(awaited.is_empty().then_some((run, span)));
     }
 
     fn add_step(&mut self, run: &'a RunRecord, (wait, span): Link<'a>, end: u64) {

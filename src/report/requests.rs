@@ -14,7 +14,7 @@ pub(super) struct Request<'a> {
     pub run: &'a RunRecord,
 }
 
-/// The requests of each run, by its id, and in order of their end.
+/// The requests of each run, by its id. They are in order of their op, and then of their end.
 pub(super) struct Requests<'a>(HashMap<Uuid, Vec<Request<'a>>>);
 
 impl<'a> Requests<'a> {
@@ -25,7 +25,8 @@ impl<'a> Requests<'a> {
                 all.entry(caller.id).or_default().push(Request { op: caller.op, asked, run });
             }
         }
-        all.values_mut().for_each(|requests| requests.sort_by_key(|request| (request.run.end, request.asked)));
+        all.values_mut()
+            .for_each(|requests| requests.sort_by_key(|request| (request.op, request.run.end, request.asked)));
         Requests(all)
     }
 
@@ -37,12 +38,11 @@ impl<'a> Requests<'a> {
     pub fn awaited_in(&self, run: &RunRecord, span: &Span) -> Vec<Request<'a>> {
         // A run that has failed leaves its inner runs to drain. Otherwise they end first, though a GPU's clock may be a little off.
         let mut until = if run.error.is_some() { u64::MAX } else { span.end + span.duration() / 50 };
-        let is_own = |request: &&Request<'_>| {
-            request.op.is_some_and(|op| run.node(span).ops.contains(&op))
-                && (span.start..=span.end).contains(&request.asked)
-        };
+        // An op that makes requests is never fused with another.
+        let (all, Some(&op)) = (self.made_by(run), run.node(span).ops.first()) else { return Vec::new() };
+        let own = &all[all.partition_point(|it| it.op < Some(op))..all.partition_point(|it| it.op <= Some(op))];
         let mut awaited = Vec::new();
-        for request in self.made_by(run).iter().rev().filter(is_own) {
+        for request in own.iter().rev().filter(|request| (span.start..=span.end).contains(&request.asked)) {
             if request.run.end <= until {
                 awaited.push(*request);
                 until = request.asked;
@@ -50,6 +50,12 @@ impl<'a> Requests<'a> {
         }
         awaited.reverse();
         awaited
+    }
+
+    /// A span's time, less its waits for other runs.
+    pub fn own_time(&self, run: &RunRecord, span: &Span) -> u64 {
+        let waits = self.awaited_in(run, span).into_iter().map(|it| it.run.end.min(span.end).saturating_sub(it.asked));
+        waits.fold(span.duration(), u64::saturating_sub)
     }
 
     /// A run, and all that it has led to.

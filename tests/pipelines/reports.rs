@@ -99,6 +99,16 @@ fn the_wait_for_a_batch_is_part_of_the_makespan() {
 }
 
 #[test]
+fn calls_that_wait_for_room_on_a_gpu_blame_the_device() {
+    let (engine, mut g) = (simulation(1).op_cost("Add", ms(10)).build().unwrap(), Graph::new());
+    g.op("Add").inputs(["x", "x"]).on(gpu(0)).output("y");
+    let outer = engine.load(fans_out(&engine.load(g).wait().unwrap())).wait().unwrap();
+    let report = traced(&engine, &outer, &[1.0; 50], ms(1000)).0.report().unwrap();
+    assert_eq!((report.working + report.gaps.busy_device + ms(1)).as_millis() / 10, 50, "{:?}", report.gaps);
+    assert!(report.op_types.iter().all(|group| group.name == "Add" || group.total < ms(1)), "{:?}", report.op_types);
+}
+
+#[test]
 fn calls_one_after_another_are_all_on_the_path_and_nets_of_one_name_are_told_apart() {
     let engine = simulation(0).build().unwrap();
     let nets = [3, 7].map(|ms| engine.load(slow_doubler("model", Device::CPU, ms)).wait().unwrap());

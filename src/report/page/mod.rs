@@ -11,7 +11,6 @@ use serde_json::{Value, json};
 use super::nets::Nets;
 use super::path::Path;
 use super::requests::Requests;
-use crate::Uuid;
 
 pub(crate) fn html(recording: &Recording, run: &RunRecord) -> String {
     let data = json!({ "report": super::analyse(recording, run), "timeline": timeline(recording, run) });
@@ -23,20 +22,12 @@ pub(crate) fn html(recording: &Recording, run: &RunRecord) -> String {
     )
 }
 
-/// The place of each of a path's spans, by its run and its step.
-fn places_on_path(Path { mut spans, copies, .. }: Path<'_>) -> HashMap<(Uuid, u32), usize> {
-    spans.extend(copies);
-    spans.sort_by_key(|(_, span)| (span.start, span.end));
-    // An op that waits for other runs is on the path before them and after.
-    spans.dedup_by_key(|(run, span)| (run.id, span.step));
-    spans.into_iter().map(|(run, span)| (run.id, span.step)).zip(0..).collect()
-}
-
 /// Every span of the recording, by track and in order of start. Times are nanoseconds since `run` was asked for.
 fn timeline(recording: &Recording, run: &RunRecord) -> Value {
     let since_request = |time: u64| time.wrapping_sub(run.asked).cast_signed();
     let nets = Nets::of(recording);
-    let critical = places_on_path(Path::of(recording, &Requests::of(recording), &nets, run));
+    let path = Path::of(recording, &Requests::of(recording), &nets, run).innermost;
+    let critical: HashMap<_, usize> = path.into_iter().map(|(run, span)| (run.id, span.step)).zip(0..).collect();
 
     let tracks = Tracks::new(recording);
     let mut spans = vec![Vec::new(); tracks.all.len()];
@@ -54,7 +45,10 @@ fn timeline(recording: &Recording, run: &RunRecord) -> Value {
             spans[track as usize].push((since_request(span.start), span.duration(), step, other.number, on_path));
         }
     }
-    let tracks = tracks.all.iter().zip(spans).map(|(track, mut spans)| {
+    // A fan-out has many rows of ops that only wait, which would push the devices out of sight.
+    let mut tracks: Vec<_> = tracks.all.iter().zip(spans).collect();
+    tracks.sort_by_key(|(track, _)| track.is_awaited);
+    let tracks = tracks.into_iter().map(|(track, mut spans)| {
         spans.sort_unstable();
         json!({ "name": format!("{} {}", track.device, track.name), "spans": spans })
     });

@@ -13,6 +13,8 @@ pub struct Track {
     pub device: Device,
     /// Its name within the device.
     pub name: String,
+    /// Whether it is a row for ops that wait.
+    pub is_awaited: bool,
 }
 
 /// The tracks of a recording.
@@ -48,7 +50,7 @@ impl Tracks {
                 (false, true) => "worker",
                 (false, false) => "stream",
             };
-            Track { device, name: format!("{kind} {row}") }
+            Track { device, name: format!("{kind} {row}"), is_awaited }
         };
         Tracks { all: places.into_keys().map(track).collect(), of }
     }

@@ -207,13 +207,8 @@ impl Attention {
         require(query.strides[3] <= 1 && query_repeats == 1 && value_repeats == group)?;
 
         self.factors.iter().try_for_each(|factor| require_scalar(inputs, factor.input, rank))?;
-        let (mut factors, mut steps) = (SmallVec::from_slice(&self.factors), SmallVec::new());
-        for step in &self.steps {
-            match step.step(inputs, rank, [batch, heads, queries, keys])? {
-                Step::Scale(factor) if steps.is_empty() => factors.push(factor),
-                step => steps.push(step),
-            }
-        }
+        let steps = self.steps.iter().map(|step| step.step(inputs, rank, [batch, heads, queries, keys]));
+        let (factors, steps) = (SmallVec::from_slice(&self.factors), steps.collect::<OpResult<_>>()?);
         let (shape, strides) = self.result(&[batch, heads, queries, width][4 - rank..])?;
         let plan = AttentionPlan {
             batch,

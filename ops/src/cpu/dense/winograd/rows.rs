@@ -44,6 +44,8 @@ const BLOCK_TILES: usize = 96;
 const FEWEST_TILES: usize = 24;
 /// The most floats that the weights may grow to.
 const MOST_TRANSFORMED: usize = 2 << 20;
+/// Beyond so many, they may only double. They are kept beside the direct method's, and no longer fit a core's cache.
+const FEW_TRANSFORMED: usize = 256 << 10;
 
 /// Weights that are transformed when the first long row comes, as many such layers only ever see short ones.
 #[derive(Default)]
@@ -57,7 +59,8 @@ impl OnDemand {
         let fits = across.stride == 1 && across.before.max(across.after) < across.reach();
         // With few channels the transforms cost more than the products save.
         let pays = taps >= 3 && inputs.min(outputs) >= PANEL && taps * inputs.min(outputs) >= 96;
-        let is_small = chunks(taps) * points(taps) * inputs * outputs <= MOST_TRANSFORMED;
+        let transformed = chunks(taps) * points(taps) * inputs * outputs;
+        let is_small = transformed <= (2 * taps * inputs * outputs).clamp(FEW_TRANSFORMED, MOST_TRANSFORMED);
         (groups == 1 && others.iter().all(|&axis| axis == Axis::POINT) && fits && pays && is_small)
             .then(OnDemand::default)
     }
