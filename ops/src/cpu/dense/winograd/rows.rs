@@ -44,8 +44,12 @@ const BLOCK_TILES: usize = 96;
 const FEWEST_TILES: usize = 24;
 /// The most floats that the weights may grow to.
 const MOST_TRANSFORMED: usize = 2 << 20;
-/// Beyond so many, they may only double. They are kept beside the direct method's, and no longer fit a core's cache.
+/// They are kept beside the direct method's. So more than this are only for a row whose input and output take as much memory.
 const FEW_TRANSFORMED: usize = 256 << 10;
+
+fn transformed_len(taps: usize, inputs: usize, outputs: usize) -> usize {
+    chunks(taps) * points(taps) * inputs * outputs
+}
 
 /// Weights that are transformed when the first long row comes, as many such layers only ever see short ones.
 #[derive(Default)]
@@ -59,22 +63,23 @@ impl OnDemand {
         let fits = across.stride == 1 && across.before.max(across.after) < across.reach();
         // With few channels the transforms cost more than the products save.
         let pays = taps >= 3 && inputs.min(outputs) >= PANEL && taps * inputs.min(outputs) >= 96;
-        let transformed = chunks(taps) * points(taps) * inputs * outputs;
-        let is_small = transformed <= (2 * taps * inputs * outputs).clamp(FEW_TRANSFORMED, MOST_TRANSFORMED);
+        let is_small = transformed_len(taps, inputs, outputs) <= MOST_TRANSFORMED;
         (groups == 1 && others.iter().all(|&axis| axis == Axis::POINT) && fits && pays && is_small)
             .then(OnDemand::default)
     }
 
     /// The method for these spans, unless the direct one is better. That does not depend on the batch.
     pub fn get(&self, team: Team<'_>, direct: &Panels, [.., across]: &Spans) -> OpResult<Option<&RowWinograd>> {
+        let (taps, inputs, outputs) = (across.axis.kernel, direct.depth / across.axis.kernel, direct.columns);
+        let room = across.output.saturating_mul(inputs + outputs).max(FEW_TRANSFORMED);
         // Tiles overhang a row by up to four dilations.
-        if across.output < SIDE * FEWEST_TILES.max(4 * across.axis.dilation) {
+        let is_short = across.output < SIDE * FEWEST_TILES.max(4 * across.axis.dilation);
+        if is_short || transformed_len(taps, inputs, outputs) > room {
             return Ok(None);
         }
         if self.0.get().is_none() {
-            let (taps, outputs) = (across.axis.kernel, direct.columns);
             let weights = Compact::Packed { panels: direct.clone(), transposed: true }.make()?;
-            let (data, inputs) = (weights.as_slice()?, direct.depth / taps);
+            let data = weights.as_slice()?;
             let filter =
                 Filter { data, channels_last: true, transposed: false, groups: 1, inputs, outputs, taps, scale: None };
             // Runs that come at once each transform the weights, rather than wait for one that may be stopped.
