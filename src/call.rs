@@ -1,11 +1,12 @@
 //! A loaded net as an op of another.
 
-use std::any::Any;
+use std::any::{Any, TypeId, type_name};
 use std::fmt;
 use std::marker::PhantomData;
 use std::sync::Arc;
 
-use futures_util::{StreamExt, TryStreamExt, stream};
+use futures_util::{FutureExt, StreamExt, stream};
+use ringmail_devices::{ValueInternals, fallible};
 
 use crate::{
     Blob, BlobName, BoxFuture, Error, Graph, Inputs, Net, Op, OpContext, OpError, OpResult, Outputs, Schema, Value,
@@ -15,24 +16,26 @@ use crate::{
 /// How many of one op's calls are under way at once, unless two of the net's batches hold more.
 const CALLS_AT_ONCE: usize = 256;
 
-/// Reads the op's input at this index as a list.
-type ReadItems = fn(&Inputs<'_>, usize) -> OpResult<Vec<Value>>;
+/// Reads a list whose items are of one type.
+#[derive(Clone, Copy)]
+struct List {
+    len: fn(&Inputs<'_>, usize) -> OpResult<usize>,
+    item: fn(&Value, usize) -> Option<Value>,
+}
 
-/// Makes one of the op's outputs from the output of this name of each call.
-type Collect = fn(&mut [Outputs], &str) -> crate::Result<Value>;
+/// Makes one of the op's outputs from what the calls have given for the output of this name.
+type Collect = fn(Vec<Value>, &str) -> OpResult<Value>;
 
-struct CallOp {
+/// What an op calls, and how.
+struct Callee {
     net: Net,
     /// For each of the op's inputs, the net's own, and for a list how to read it.
-    inputs: Arc<Vec<(String, Option<ReadItems>)>>,
-    outputs: Arc<Vec<(String, Collect)>>,
+    inputs: Vec<(String, Option<List>)>,
+    outputs: Vec<String>,
+    collect: Collect,
 }
 
-/// What the calls get for one input.
-enum Given {
-    Same(Value),
-    Each(Vec<Value>),
-}
+struct CallOp(Arc<Callee>);
 
 #[derive(Debug)]
 struct ItemFailed {
@@ -52,58 +55,68 @@ impl std::error::Error for ItemFailed {
     }
 }
 
-/// The length of the lists, if there are any.
-fn item_count(given: &[Given]) -> OpResult<Option<usize>> {
-    let mut count = None;
-    for (index, given) in given.iter().enumerate() {
-        if let Given::Each(items) = given {
-            let expected = *count.get_or_insert(items.len());
-            if items.len() != expected {
-                let why = format!("has {} items, expected {expected} as the list before it has", items.len());
-                return Err(OpError::input(index, why));
+impl Callee {
+    /// The length of the lists, if there are any.
+    fn item_count(&self, inputs: &Inputs<'_>) -> OpResult<Option<usize>> {
+        let mut count = None;
+        for (index, list) in self.inputs.iter().enumerate().filter_map(|(index, (_, list))| Some((index, (*list)?))) {
+            let len = (list.len)(inputs, index)?;
+            let expected = *count.get_or_insert(len);
+            if len != expected {
+                return Err(OpError::input(
+                    index,
+                    format!("has {len} items, expected {expected} as the list before it has"),
+                ));
             }
         }
+        Ok(count)
     }
-    Ok(count)
-}
 
-/// Makes the calls, and gives their outputs in order. The first that fails cancels the others.
-async fn call_each(count: usize, at_once: usize, call: impl Fn(usize) -> BoxFuture<Outputs>) -> OpResult<Vec<Outputs>> {
-    let calls = stream::iter(0..count).map(|item| {
-        let call = call(item);
-        async move { call.await.map(|outputs| (item, outputs)).map_err(|error| ItemFailed { item, error }) }
-    });
-    let mut answers: Vec<_> = calls.buffer_unordered(at_once).try_collect().await?;
-    answers.sort_unstable_by_key(|&(item, _)| item);
-    Ok(answers.into_iter().map(|(_, outputs)| outputs).collect())
+    fn start(&self, given: &[Value], item: usize) -> BoxFuture<Outputs> {
+        let mut run = self.net.run();
+        for ((name, list), value) in self.inputs.iter().zip(given) {
+            run = run.input(name, list.and_then(|list| (list.item)(value, item)).unwrap_or_else(|| value.clone()));
+        }
+        run.into_future()
+    }
+
+    /// Makes the calls, and gives the op's outputs. The first call that fails cancels the others.
+    async fn call(&self, given: &[Value], count: Option<usize>) -> OpResult<Vec<Value>> {
+        let column = |_| Ok(fallible::filled(Value::UNSET, count.unwrap_or(1))?);
+        let mut columns = self.outputs.iter().map(column).collect::<OpResult<Vec<Vec<Value>>>>()?;
+        let at_once = self.net.most_batched_rows().saturating_mul(2).max(CALLS_AT_ONCE);
+        let calls = stream::iter(0..count.unwrap_or(1)).map(|item| self.start(given, item).map(move |it| (item, it)));
+        let mut calls = calls.buffer_unordered(at_once);
+        while let Some((item, answer)) = calls.next().await {
+            let outputs = if count.is_some() { answer.map_err(|error| ItemFailed { item, error })? } else { answer? };
+            for (column, name) in columns.iter_mut().zip(&self.outputs) {
+                column[item] = outputs.value(name)?.clone();
+            }
+        }
+        columns.into_iter().zip(&self.outputs).map(|(column, name)| (self.collect)(column, name)).collect()
+    }
 }
 
 impl Op for CallOp {
     fn run(&self, cx: &mut OpContext<'_>) -> OpResult {
-        let read = |(index, (_, items)): (usize, &(String, Option<ReadItems>))| match items {
-            Some(items) => items(cx, index).map(Given::Each),
-            None => cx.value(index).cloned().map(Given::Same),
-        };
-        let given = self.inputs.iter().enumerate().map(read).collect::<OpResult<Vec<_>>>()?;
-        let (count, at_once) = (item_count(&given)?, self.net.most_batched_rows().saturating_mul(2).max(CALLS_AT_ONCE));
-        let (net, inputs, outputs) = (self.net.clone(), self.inputs.clone(), self.outputs.clone());
-        let call = move |item: usize| {
-            let value = |given: &Given| match given {
-                Given::Same(value) => value.clone(),
-                Given::Each(items) => items[item].clone(),
-            };
-            let named = inputs.iter().zip(&given);
-            named.fold(net.run(), |run, ((name, _), given)| run.input(name, value(given))).into_future()
-        };
-        cx.finish_later(async move {
-            let mut answers = match count {
-                Some(count) => call_each(count, at_once, call).await?,
-                None => vec![call(0).await?],
-            };
-            outputs.iter().map(|(name, collect)| Ok(collect(&mut answers, name)?)).collect()
-        });
+        let (callee, count) = (self.0.clone(), self.0.item_count(cx)?);
+        let given = (0..cx.input_count()).map(|index| cx.value(index).cloned()).collect::<OpResult<Vec<_>>>()?;
+        cx.finish_later(async move { callee.call(&given, count).await });
         Ok(())
     }
+}
+
+/// The values as a list of `T`, which may be [`Value`] itself.
+fn list_of<T: Any + Clone + Send + Sync>(values: Vec<Value>, name: &str) -> OpResult<Value> {
+    if TypeId::of::<T>() == TypeId::of::<Value>() {
+        return Ok(Value::new(values));
+    }
+    let mut list: Vec<T> = fallible::with_capacity(values.len())?;
+    for value in values {
+        let wrong_type = || format!("the output `{name}` holds {}, expected {}", value.type_name(), type_name::<T>());
+        list.push(value.get().cloned().ok_or_else(|| OpError::new(wrong_type()))?);
+    }
+    Ok(Value::new(list))
 }
 
 /// Says that a [`Call`] runs its net once.
@@ -143,7 +156,7 @@ pub struct Call<'g, Times = Once> {
     graph: &'g mut Graph,
     name: String,
     net: Net,
-    inputs: Vec<(String, Option<ReadItems>)>,
+    inputs: Vec<(String, Option<List>)>,
     /// The blob that each of those is given.
     blobs: Vec<String>,
     times: PhantomData<Times>,
@@ -168,8 +181,10 @@ impl<'g, Times> Call<'g, Times> {
     /// Runs the net once for each item of a list, which is its input `name`. Several lists must be equally long.
     pub fn each<T: Any + Clone + Send + Sync>(self, name: impl Into<String>, list: Blob<Vec<T>>) -> Call<'g, ForEach> {
         let Call { graph, name: own_name, net, mut inputs, mut blobs, .. } = self;
-        let items: ReadItems =
-            |inputs, index| Ok(inputs.get::<Vec<T>>(index)?.iter().cloned().map(Value::new).collect());
+        let items = List {
+            len: |inputs, index| Ok(inputs.get::<Vec<T>>(index)?.len()),
+            item: |list, item| list.get::<Vec<T>>()?.get(item).cloned().map(Value::new),
+        };
         blobs.push(graph.name_of(list));
         inputs.push((name.into(), Some(items)));
         Call { graph, name: own_name, net, inputs, blobs, times: PhantomData }
@@ -198,8 +213,8 @@ impl<'g, Times> Call<'g, Times> {
             graph.mistake.get_or_insert(format!("the call `{name}`: {why}"));
         }
         let results = names.map(|output| graph.new_blob(&format!("{name}/{output}")));
-        let outputs = Arc::new(names.iter().map(|name| (name.to_string(), collect)).collect());
-        let op = graph.custom_op("Call", Schema::new(.., ..), CallOp { net, inputs: Arc::new(inputs), outputs });
+        let callee = Callee { net, inputs, outputs: names.map(String::from).into(), collect };
+        let op = graph.custom_op("Call", Schema::new(.., ..), CallOp(Arc::new(callee)));
         results.into_iter().fold(op.name(name).inputs(blobs), |op, blob| op.writes(blob)).add();
         results
     }
@@ -214,7 +229,7 @@ impl Call<'_, Once> {
 
     /// As [`output`](Self::output), for several outputs of one type.
     pub fn outputs<T, const N: usize>(self, names: [&str; N]) -> [Blob<T>; N] {
-        self.finish(names, |answers, name| answers[0].value(name).cloned())
+        self.finish(names, |mut answers, _| Ok(answers.remove(0)))
     }
 }
 
@@ -227,9 +242,7 @@ impl Call<'_, ForEach> {
 
     /// As [`output`](Self::output), for several outputs of one type.
     pub fn outputs<T: Any + Clone + Send + Sync, const N: usize>(self, names: [&str; N]) -> [Blob<Vec<T>>; N] {
-        self.finish(names, |answers, name| {
-            answers.iter().map(|outputs| outputs.get(name).cloned()).collect::<crate::Result<Vec<T>>>().map(Value::new)
-        })
+        self.finish(names, list_of::<T>)
     }
 }
 

@@ -50,6 +50,7 @@ fn find(
 ) -> Result<Axis, String> {
     let position = position(ports, role, name)?;
     match rows(position) {
+        _ if *axis >= MOST_AXES => Err(format!("only the first {MOST_AXES} axes of `{name}` can be padded or trimmed")),
         Some(rows) if rows != *axis => Ok((position, *axis)),
         Some(_) => Err(format!("axis {axis} of `{name}` holds the rows, so it cannot be padded or trimmed")),
         None => Err(format!("`{name}` has no rows, so it cannot be padded or trimmed")),

@@ -105,7 +105,7 @@ impl Batching {
     /// Lets requests that differ along this axis of an input share a batch. Shorter ones get zeros at the end, and a batch
     /// takes only requests whose lengths are alike.
     ///
-    /// A net of built-in ops on the CPU that multiplies by weights, as an encoder does, needs no zeros and takes any lengths.
+    /// The zeros must change no answer. Where it can, as for an encoder on the CPU, the plan [does without them](crate::Plan::is_unpadded).
     pub fn pad(mut self, input: impl Into<String>, axis: usize) -> Batching {
         self.pads.push((input.into(), axis));
         self

@@ -68,6 +68,11 @@ impl Plan {
         &self.inner.program.net.name
     }
 
+    /// Whether its batches need no zeros for the axes of [`Batching::pad`](crate::Batching::pad).
+    pub fn is_unpadded(&self) -> bool {
+        self.inner.is_unpadded
+    }
+
     /// Each device's part in it, this host's first.
     pub fn summary(&self) -> &[DeviceSummary] {
         &self.summary

@@ -75,7 +75,7 @@ fn groups(
         group.total = group.total.saturating_add(Duration::from_nanos(requests.own_time(run, span)));
     }
     for (step, (run, span)) in path.steps.iter().zip(&path.spans) {
-        if let Some(group) = key(run.node(span)).and_then(|name| groups.get_mut(&name)) {
+        if let Some(group) = span.and_then(|span| key(run.node(span))).and_then(|name| groups.get_mut(&name)) {
             group.on_path += step.duration;
         }
     }

@@ -98,8 +98,8 @@ const MOST_NESTED: usize = 64;
 #[derive(Default)]
 pub(super) struct Path<'a> {
     pub steps: Vec<PathStep>,
-    /// The span of each step.
-    pub spans: Vec<(&'a RunRecord, &'a Span)>,
+    /// The run and the span of each step.
+    pub spans: Vec<(&'a RunRecord, Option<&'a Span>)>,
     /// The spans of the copies, and of the ops that waited for no other run.
     pub innermost: Vec<(&'a RunRecord, &'a Span)>,
     pub gaps: Gap,
@@ -178,6 +178,9 @@ impl<'a> Walk<'a, '_> {
             self.gap = self.gap.plus(Gap { dependency: waited - busy, busy_device: busy, ..Gap::default() });
             self.follow_span(run, (wait, span), end, depth);
         }
+        if run.spans.is_empty() && depth > 0 {
+            self.add_wait(run);
+        }
         let ending = self.advance(run.end.min(until));
         self.gap.dependency += ending;
     }
@@ -198,6 +201,25 @@ impl<'a> Walk<'a, '_> {
         self.path.innermost.extend(awaited.is_empty().then_some((run, span)));
     }
 
+    /// A step that takes no time, so that the wait for a run in which no op started is laid at its net's door.
+    fn add_wait(&mut self, run: &'a RunRecord) {
+        let first = run.net.steps.iter().find(|node| !node.is_copy());
+        let step = PathStep {
+            net: self.nets.name_of(run).into(),
+            run: run.number,
+            ops: Vec::new(),
+            op_type: "nothing started".into(),
+            name: String::new(),
+            device: first.map_or(Device::CPU, |node| node.device),
+            start: Duration::from_nanos(self.reached - self.outermost.asked),
+            duration: Duration::ZERO,
+            gap: std::mem::take(&mut self.gap),
+            reused_name: None,
+        };
+        self.path.steps.push(step);
+        self.path.spans.push((run, None));
+    }
+
     fn add_step(&mut self, run: &'a RunRecord, (wait, span): Link<'a>, end: u64) {
         let node = run.node(span);
         let step = PathStep {
@@ -213,6 +235,6 @@ impl<'a> Walk<'a, '_> {
             reused_name: wait.filter(|wait| wait.kind == WaitKind::Reuse).map(|wait| wait.blob.clone()),
         };
         self.path.steps.push(step);
-        self.path.spans.push((run, span));
+        self.path.spans.push((run, Some(span)));
     }
 }

@@ -67,7 +67,7 @@ fn a_model_keeps_its_limit_on_runs_however_full_the_engine_is() {
         [(&outer, 20), (&inner, 1), (&inner, 1)].map(|(net, items)| net.run().input("x", floats(&vec![1.0; items])));
     let mut runs = join_all(runs.map(IntoFuture::into_future));
     assert!(engine.block_on(within(&engine, ms(5), &mut runs)).is_none());
-    assert_eq!((engine.runs_in_flight(), engine.runs_queued()), (1 + 2, 18 + 2));
+    assert_eq!((engine.runs_in_flight(), engine.runs_queued()), (1 + 2, 2));
     assert!(finish(&engine, runs).iter().all(Result::is_ok));
 }
 
@@ -151,4 +151,32 @@ fn the_test_kit_still_compares_what_is_before_and_after_a_call() {
         let error = scenario.unwrap_err().to_string();
         assert!(error.contains(finding), "{error}");
     }
+}
+
+#[test]
+fn a_net_that_calls_itself_without_end_fails() {
+    let (engine, itself, mut g) = (threads(2), Arc::new(Mutex::new(None::<Net>)), Graph::new());
+    let inner = itself.clone();
+    let again = g.closure("again", move |cx| {
+        let run = inner.lock().unwrap().as_ref().unwrap().run().into_future();
+        cx.finish_later(async { Ok(run.await.map(|_| Vec::new())?) });
+        Ok(())
+    });
+    again.add();
+    let net = itself.lock().unwrap().insert(engine.load(g).wait().unwrap()).clone();
+    assert!(finish(&engine, net.run()).unwrap_err().to_string().ends_with("runs are nested more than 1000 deep"));
+    itself.lock().unwrap().take();
+}
+
+#[test]
+fn outputs_that_are_not_asked_for_are_let_go_at_once() {
+    let (engine, token, most) = (simulation(0).build().unwrap(), Arc::new(()), Arc::new(AtomicUsize::new(0)));
+    let (mut g, seen) = (doubler(), most.clone());
+    g.map("bulky", (), move |()| {
+        seen.fetch_max(Arc::strong_count(&token), SeqCst);
+        token.clone()
+    });
+    let outer = engine.load(fans_out(&engine.load(g).wait().unwrap())).wait().unwrap();
+    finish(&engine, outer.run().input("x", floats(&[1.0; 1500]))).unwrap();
+    assert!(most.load(SeqCst) <= 2 * 256, "{most:?}");
 }

@@ -190,3 +190,26 @@ fn an_unpadded_batch_does_no_work_for_padding() {
     assert_eq!(work(&[197, 1, 1, 1]), work(&[200]));
     assert!(work(&[200]) > work(&[100]));
 }
+
+#[test]
+fn an_unpadded_batch_stays_right_where_ops_do_not_go_by_rows() {
+    let engine = simulation(0).build().unwrap();
+    for (ops, weights) in
+        [("Relu | product | y", &[3, 4, 4][..]), ("QuantizeLinear axis=1 | product scales | y", &[4, 4])]
+    {
+        let mut g = Graph::new();
+        g.state("weights", waves(&[4, 4]));
+        g.state("scales", floats(&[0.5, 0.25]));
+        add_ops(&mut g, &format!("BatchMatMul broadcast=1 scalar_dot=1 | x weights | product\n{ops}"));
+        let net = engine.load(g.clone()).batching(Batching::new(8, ms(1)).pad("x", 1)).wait().unwrap();
+        let alone = engine.load(g).workspace(net.workspace()).wait().unwrap();
+        assert!(net.plan().is_unpadded());
+        net.workspace().swap().insert("weights", waves(weights)).wait().unwrap();
+        let requests = [waves(&[1, 1, 4]), waves(&[1, 1, 4])];
+        let shapes = |net| -> Vec<_> {
+            let answers = together(&engine, net, "x", &requests).into_iter();
+            answers.map(|answer| answer.ok().map(|outputs| outputs.tensor("y").unwrap().shape().to_vec())).collect()
+        };
+        assert_eq!(shapes(&net), shapes(&alone));
+    }
+}

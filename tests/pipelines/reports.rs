@@ -140,3 +140,16 @@ fn an_op_that_blocks_is_followed_too() {
     assert_eq!(Vec::from_iter(sleeps), [("inner", 0), ("inner", 1)]);
     assert_eq!(report.working + report.gaps.total(), report.makespan);
 }
+
+#[test]
+fn a_call_that_ends_in_a_queue_names_the_net_that_it_waited_for() {
+    let engine = simulation(1).build().unwrap();
+    let inner = engine.load(slow_doubler("busy", gpu(0), 100)).max_runs(1).wait().unwrap();
+    let outer = engine.load(calls_once(&inner)).wait().unwrap();
+    let mut earlier = outer.run().input("x", floats(&[1.0])).into_future();
+    engine.block_on(within(&engine, ms(1), &mut earlier));
+    let report = traced(&engine, &outer, &[1.0], ms(55)).0.report().unwrap();
+    let waited = report.parts.iter().find(|part| part.net == "busy").unwrap();
+    assert_eq!((report.working.as_millis(), waited.device), (0, gpu(0)));
+    assert!(waited.gap.admission > ms(54), "{waited:?}");
+}

@@ -173,9 +173,9 @@ impl NetAdmission {
             && request.queues_as_inner
             && request.queueing != Queueing::Never
         {
+            // It is not counted as queued. Its outer run is in flight, and takes it along if that ends.
             permits.among_own = own.try_enter();
             if permits.among_own.is_none() {
-                self.queue(AdmissionRequest { queueing: Queueing::Always, ..request }, &mut queued)?;
                 permits.among_own = Some(own.enter(request.priority, None).await?);
             }
         }

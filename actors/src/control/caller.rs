@@ -20,6 +20,14 @@ pub struct Limits {
     pub cancel: Option<CancelToken>,
 }
 
+impl Limits {
+    /// The deadline of a run that starts now.
+    #[inline]
+    pub(crate) fn due(&self, clock: &Clock) -> Option<Due> {
+        self.deadline.map(|limit| Due { at: clock.now().saturating_add(limit), limit })
+    }
+}
+
 /// A deadline on the engine's clock.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Due {

@@ -74,14 +74,23 @@ impl Control {
 
     /// Fails the run, unless it is decided: wakes waiting ops and answers the caller.
     pub fn fail(&self, failure: Failure) {
+        // A list in place of recursion, as runs may be nested deeply.
+        let mut inner = self.fail_alone(failure);
+        while let Some(next) = inner.pop() {
+            inner.extend(next.upgrade().map(|next| next.fail_alone(outer_failed())).unwrap_or_default());
+        }
+    }
+
+    /// Gives the inner runs that must fail too, with the first of them last.
+    fn fail_alone(&self, failure: Failure) -> Vec<Weak<Control>> {
         let mut state = self.state.lock();
         if std::mem::replace(&mut state.is_decided, true) {
-            return;
+            return Vec::new();
         }
         self.stopped.store(true, Ordering::Relaxed);
         state.failure = Some(Box::new(failure.clone()));
         let (on_stop, logger) = (std::mem::take(&mut state.on_stop), state.logger.take());
-        let inner = std::mem::take(&mut state.inner);
+        let mut inner = std::mem::take(&mut state.inner);
         drop(state);
         if self.sleepers.0.lock().is_ok_and(|has_slept| *has_slept) {
             self.sleepers.1.notify_all();
@@ -92,7 +101,8 @@ impl Control {
             logger.map_or_else(log, |logger| logger(&log));
         }
         self.answer(Err(failure));
-        inner.iter().filter_map(Weak::upgrade).for_each(|inner| inner.fail(outer_failed()));
+        inner.reverse();
+        inner
     }
 
     /// Has a run that one of this one's ops has started fail if this one does.

@@ -107,12 +107,13 @@ pub fn inherited_priority() -> Priority {
 pub(crate) fn current_parent(engine: EngineId, caller_blocks: bool) -> Option<Box<Parent>> {
     with_current_run(|run| {
         let holds_worker = holds_any_worker();
-        let mut parent = Parent { deadline: None, is_blocked: caller_blocks || holds_worker, ..run.as_parent() };
+        let mut parent = Parent { is_blocked: caller_blocks || holds_worker, ..run.as_parent() };
         if run.engine() != engine {
             // A write that comes back by way of another engine is refused rather than left to hang.
-            let Parent { lineage, control, is_blocked, .. } = parent;
-            return Box::new(Parent { lineage: lineage.with_waiting(true), control, is_blocked, ..Parent::default() });
+            let (nesting, due, sampled) = Default::default();
+            return Box::new(Parent { lineage: parent.lineage.with_waiting(true), nesting, due, sampled, ..parent });
         }
+        parent.deadline = None;
         parent.nesting.holds_worker |= holds_worker;
         parent.nesting.blocks_futures |= caller_blocks && !holds_worker;
         let Nesting { holds_worker, blocks_futures, .. } = parent.nesting;
@@ -126,9 +127,9 @@ pub(crate) fn current_parent(engine: EngineId, caller_blocks: bool) -> Option<Bo
 pub(crate) fn detached_parent(engine: EngineId) -> Option<Box<Parent>> {
     with_current_run(|run| {
         let Parent { nesting, lineage, deadline, control, sampled, .. } = run.as_parent();
-        let parent = Parent { lineage: lineage.with_waiting(false), control, ..Parent::default() };
+        let parent = Parent { lineage: lineage.with_waiting(false), deadline, control, ..Parent::default() };
         let nesting = Nesting { tier: nesting.tier, ..Nesting::default() };
-        Box::new(if run.engine() == engine { Parent { nesting, deadline, sampled, ..parent } } else { parent })
+        Box::new(if run.engine() == engine { Parent { nesting, sampled, ..parent } } else { parent })
     })
 }
 

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use ringmail_devices::Clock;
 use ringmail_devices::pool::Tier;
 
 use super::lineage::{Lineage, LockId};
@@ -17,8 +18,10 @@ pub struct Parent {
     pub(crate) lineage: Lineage,
     /// When they will have no more use for an answer.
     pub(crate) due: Option<Due>,
-    /// The run's deadline, if the op may not be waiting for the answer, so that the run's end would not end the request.
-    pub(crate) deadline: Option<Due>,
+    /// The run's deadline on its own clock, if the request is on another, or the op may not be waiting for the answer.
+    pub(crate) deadline: Option<(Due, Clock)>,
+    /// How many runs are waiting, one for the other.
+    pub(crate) depth: usize,
     /// That of the op's run, whose failure cancels the request.
     pub(crate) control: Option<Arc<Control>>,
     /// Whether the op is blocked, and so cannot drop the future when its run fails.
@@ -64,6 +67,7 @@ impl Parent {
         let nesting = members.clone().next()?.nesting;
         Some(Box::new(Parent {
             nesting,
+            depth: members.clone().map(|member| member.depth).max()?,
             lineage: members.map(|member| &member.lineage).collect(),
             ..Parent::default()
         }))

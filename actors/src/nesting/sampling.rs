@@ -1,5 +1,7 @@
 //! A request is recorded if its outer run is, and a batch if any of its members is.
 
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use ringmail_devices::nanos;
@@ -13,6 +15,8 @@ pub(crate) struct RecordedCall {
     pub caller: Caller,
     pub asked: Duration,
     pub destinations: Destinations,
+    /// Whether a record tells of the request, or will.
+    pub has_record: Arc<AtomicBool>,
 }
 
 /// What decides whether a request is recorded.
@@ -26,7 +30,7 @@ pub(crate) enum Sampled {
 }
 
 impl Sampled {
-    fn call(&self) -> Option<&RecordedCall> {
+    pub fn call(&self) -> Option<&RecordedCall> {
         if let Sampled::WithOuter(call) = self { call.as_ref() } else { None }
     }
 }

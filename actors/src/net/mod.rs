@@ -1,5 +1,6 @@
 //! A loaded net, and how its callers wait for their runs.
 
+mod inner;
 mod launch;
 pub(crate) mod request;
 mod turn;
@@ -251,19 +252,14 @@ impl LoadedNet {
     fn receive(&self, request: &mut RunRequest) -> (Caller<'_>, Option<Due>) {
         let (clock, counters) = (self.services().clock(), request.reservation.is_none().then_some(&self.counters));
         request.parent = current_parent(self.services().id(), request.caller_blocks).or(request.parent.take());
-        let mut limits = std::mem::take(&mut request.limits);
-        let (mut outer, mut outer_due) = (None, None);
-        if let Some(parent) = &mut request.parent {
-            limits.deadline = limits.deadline.or_else(|| Some(parent.deadline?.at.saturating_sub(clock.now())));
-            (outer, outer_due) =
-                (parent.control.take().filter(|_| parent.is_blocked || limits.cancel.is_none()), parent.due);
+        let limits = std::mem::take(&mut request.limits);
+        match &mut request.parent {
+            Some(parent) => self.receive_inner(parent, counters, limits),
+            None => {
+                let due = limits.due(clock);
+                (Caller::new(clock, counters, limits), due)
+            }
         }
-        let own_due = limits.deadline.map(|limit| Due { at: clock.now().saturating_add(limit), limit });
-        let caller = Caller::new(clock, counters, limits);
-        if let Some(outer) = outer {
-            outer.take_along(&caller.control);
-        }
-        (caller, Due::earlier(own_due, outer_due))
     }
 
     /// What times a run with these inputs.

@@ -334,12 +334,13 @@ impl EnclosingRun for Run {
         if let Some((calls, step)) = root.calls.as_ref().zip(step) {
             calls.note_request(self.op_key(step));
         }
-        let Parent { nesting, lineage, .. } = root.parent.as_deref().unwrap_or(&none);
+        let Parent { nesting, lineage, depth, .. } = root.parent.as_deref().unwrap_or(&none);
         Parent {
             nesting: Nesting { tier: root.tier(), ..*nesting },
             lineage: lineage.through(self.key(), self.own_lock()),
             due: root.timing.as_ref().and_then(|timing| timing.due_for_inner()),
-            deadline: root.timing.as_ref().and_then(|timing| timing.due()),
+            deadline: root.timing.as_ref().and_then(|timing| Some((timing.due()?, self.services().clock().clone()))),
+            depth: depth + 1,
             control: Some(self.control.clone()),
             is_blocked: false,
             sampled: Sampled::WithOuter(self.watch().and_then(|watch| watch.call_from(step))),

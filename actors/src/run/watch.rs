@@ -159,7 +159,7 @@ impl Watch {
         let (common, (recorded, _)) = (&*self.common, self.common.recorded.as_ref()?);
         let op = step.and_then(|step| self.ops(step).next()).map(|op| op.index);
         let (caller, destinations) = (Caller { id: common.info.id, op }, recorded.destinations.clone());
-        Some(RecordedCall { caller, asked: common.clock.now(), destinations })
+        Some(RecordedCall { caller, asked: common.clock.now(), destinations, has_record: Arc::default() })
     }
 
     fn fail_step(&self, step: u32, error: OpError) {

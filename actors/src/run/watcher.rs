@@ -5,17 +5,18 @@ use std::sync::atomic::AtomicBool;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use ringmail_devices::{ErrorKind, Failure};
+use ringmail_devices::{ErrorKind, Failure, nanos};
 use ringmail_graph::Net;
-use ringmail_trace::{Sampling, SamplingInternals};
+use ringmail_trace::{DrainedRun, RunRecord, Sampling, SamplingInternals, StepTimes, TracedPlan};
 use tracing::Level;
 
 use super::observer::Observer;
 use super::probes::are_attached;
 use super::watch::{Recorded, TARGET, Watch, WatchedRun};
 use crate::actor::tracer::handle::Tracer;
+use crate::actor::tracer::messages::RecordedRun;
 use crate::destinations::{Destinations, TracedNet};
-use crate::nesting::sampling::Origin;
+use crate::nesting::sampling::{Origin, RecordedCall};
 use crate::services::Services;
 
 pub(crate) struct Watcher {
@@ -85,12 +86,32 @@ impl Watcher {
         let has_say = asked.is_some() && (origin.is_outermost() || self.own.is_some());
         let mut destinations =
             if has_say { self.sample(run.number, origin.is_outermost()) } else { Destinations::default() };
-        origin.calls().for_each(|call| destinations.add(&call.destinations));
+        for call in origin.calls() {
+            call.has_record.store(true, Relaxed);
+            destinations.add(&call.destinations);
+        }
         let recorded = origin.asked().or(asked).filter(|_| !destinations.is_empty()).map(|asked| {
             let (parent, batch) = origin.describe();
             Recorded { asked, destinations, parent, batch }
         });
         Watch::start(run, &self.net, &self.observers, &self.tracer, recorded)
+    }
+
+    /// Records a call that has ended in a queue, as a run with no steps. Its number is that of the net's next run at the time.
+    pub fn record_unstarted(
+        &self,
+        RecordedCall { caller, asked, destinations, has_record }: RecordedCall,
+        [run, number]: [u64; 2],
+        plan: &Arc<TracedPlan>,
+        failure: Option<Box<Failure>>,
+    ) {
+        if !has_record.swap(true, Relaxed) {
+            let (net_id, id, parent) = (self.net.id(), self.tracer.uuid_of(run), Some(caller));
+            let (asked, end) = (nanos(asked), nanos(self.tracer.clock().now()));
+            let record = RunRecord { net_id, number, id, parent, asked, start: end, end, ..RunRecord::default() };
+            let drained = DrainedRun { plan: plan.clone(), record, failure, times: StepTimes::new(0) };
+            self.tracer.deliver(run, RecordedRun { destinations, run: drained });
+        }
     }
 
     /// The samplings for memory and for files. The engine's is only for runs that no op has asked for.

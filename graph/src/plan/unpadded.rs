@@ -17,7 +17,7 @@ pub(super) fn is_possible(ir: &Ir) -> bool {
 pub(super) fn allow(ir: &mut Ir) -> bool {
     for node in &mut ir.nodes {
         if let Action::Op(op) = &mut node.action {
-            *op = Arc::new(PerRequest::new(op.clone(), node.inputs.len()));
+            *op = Arc::new(PerRequest::new(op.clone()));
         }
     }
     ir.nodes.iter().any(|node| matches!(node.traits().by_rows, ByRows::Products { .. }))

@@ -5,12 +5,12 @@
 
 use std::sync::Arc;
 
-use ringmail_devices::{DType, Layout, Shape, Tensor, TensorInternals, Value, ValueInternals};
+use ringmail_devices::{DType, ErrorKind, Layout, Shape, Tensor, TensorInternals, Value, ValueInternals};
 use smallvec::SmallVec;
 
 use crate::cpu::product;
-use crate::traits::{ByRows, Layouts, Traits};
-use crate::{ContextInternals, Op, OpContext, OpResult, exec};
+use crate::traits::{ByRows, Kind, Traits};
+use crate::{ContextInternals, Op, OpContext, OpErrorInternals, OpResult, exec};
 
 /// Each request's dimensions, apart from the last. They are equally many.
 type Outer = Arc<[Shape]>;
@@ -31,6 +31,13 @@ fn rows_of(value: &Value) -> Option<(DType, &[usize], usize)> {
     let tensor = value.as_tensor().filter(|it| it.layout() == Layout::Standard && it.dtype() != DType::String)?;
     let (&width, outer) = tensor.shape().split_last()?;
     (!outer.is_empty() && !tensor.is_empty()).then_some((tensor.dtype(), outer, width))
+}
+
+/// The outer dimensions of the tensor that has all the requests' rows.
+fn joined_dims(outer: &Outer) -> Shape {
+    let mut dims = Shape::from_elem(1, outer[0].len() - 1);
+    dims.push(outer.iter().map(|dims| product(dims)).sum());
+    dims
 }
 
 impl Unpadded {
@@ -107,8 +114,8 @@ impl Unpadded {
             Form::Apart(values) => values.iter().filter_map(Value::as_tensor),
         };
         let first = parts.clone().next().expect("a batch has a request");
-        let mut shape = Shape::from_elem(1, outer[0].len() - 1);
-        shape.extend([outer.iter().map(|dims| product(dims)).sum(), first.shape()[outer[0].len()]]);
+        let mut shape = joined_dims(outer);
+        shape.push(first.shape()[outer[0].len()]);
         let mut rows = cx.alloc(first.dtype(), &shape)?;
         let mut rest = rows.as_mut_bytes()?;
         for part in parts {
@@ -127,10 +134,10 @@ pub struct PerRequest {
 }
 
 impl PerRequest {
-    /// The op in this form. It has so many inputs.
-    pub fn new(op: Arc<dyn Op>, inputs: usize) -> PerRequest {
+    /// The op in this form.
+    pub fn new(op: Arc<dyn Op>) -> PerRequest {
         let by_rows = match op.traits() {
-            Traits { layouts: Layouts::Pointwise { broadcasts }, .. } if broadcasts || inputs == 1 => ByRows::Along(-1),
+            Traits { kind: Kind::Unary(_) | Kind::Gate(_) | Kind::Binary(_), .. } => ByRows::Along(-1),
             traits => traits.by_rows,
         };
         PerRequest { op, by_rows }
@@ -160,15 +167,23 @@ impl PerRequest {
         (fits && own.all(|input| input.outer().as_ref() == Some(&outer))).then_some(outer)
     }
 
-    fn run_joined(&self, cx: &OpContext<'_>, mut inputs: SmallVec<[Value; 8]>, outer: Outer) -> OpResult<Vec<Value>> {
-        for input in &mut inputs {
-            if let Some(own) = input.get::<Unpadded>() {
-                *input = own.joined(cx, &outer)?.into();
-            }
-        }
-        let outputs = exec::call(&*self.op, 0, &inputs, cx.output_count(), cx.host())?;
-        let joined = |rows: &Tensor| Value::new(Unpadded(Form::Joined(rows.clone(), outer.clone())));
-        Ok(outputs.iter().map(|output| output.as_tensor().map_or(Value::UNSET, joined)).collect())
+    /// It is `None` if the op refuses the rows or gives others, as the expansion of a fusion may for odd weights.
+    fn run_joined(&self, cx: &OpContext<'_>, inputs: &[Value], outer: Outer) -> OpResult<Option<Vec<Value>>> {
+        let join = |input: &Value| match input.get::<Unpadded>() {
+            Some(own) => own.joined(cx, &outer).map(Value::from),
+            None => Ok(input.clone()),
+        };
+        let inputs = inputs.iter().map(join).collect::<OpResult<SmallVec<[Value; 8]>>>()?;
+        let outputs = match exec::call(&*self.op, 0, &inputs, cx.output_count(), cx.host()) {
+            Err(error) if error.kind() == ErrorKind::Op => return Ok(None),
+            outputs => outputs?,
+        };
+        let expected = joined_dims(&outer);
+        let joined = |output: &Value| {
+            let rows = output.as_tensor().filter(|_| rows_of(output).is_some_and(|(_, dims, _)| *dims == *expected))?;
+            Some(Value::new(Unpadded(Form::Joined(rows.clone(), outer.clone()))))
+        };
+        Ok(outputs.iter().map(joined).collect())
     }
 
     fn run_apart(&self, cx: &OpContext<'_>, inputs: &[Value], count: usize) -> OpResult<Vec<Value>> {
@@ -185,11 +200,9 @@ impl Op for PerRequest {
     fn run(&self, cx: &mut OpContext<'_>) -> OpResult {
         let count = Unpadded::count_in((0..cx.input_count()).filter_map(|index| cx.value(index).ok()));
         let Some(count) = count else { return self.op.run(cx) };
-        let inputs: SmallVec<_> = (0..cx.input_count()).map(|index| cx.value_or_unset(index)).collect();
-        let outputs = match self.common_outer(&inputs) {
-            Some(outer) => self.run_joined(cx, inputs, outer)?,
-            None => self.run_apart(cx, &inputs, count)?,
-        };
+        let inputs: SmallVec<[Value; 8]> = (0..cx.input_count()).map(|index| cx.value_or_unset(index)).collect();
+        let joined = self.common_outer(&inputs).map(|outer| self.run_joined(cx, &inputs, outer)).transpose()?;
+        let outputs = joined.flatten().map_or_else(|| self.run_apart(cx, &inputs, count), Ok)?;
         for (index, output) in outputs.into_iter().enumerate().filter(|(_, output)| output.is_set()) {
             cx.set_output(index, output);
         }
