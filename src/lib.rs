@@ -34,14 +34,15 @@
 //!
 //! # Features
 //!
-//! There is one, and it is off by default. `cluster` adds workers on other hosts, over TCP and TLS. The API is the same without
-//! it, but hosts can only be simulated. CUDA needs no feature, as its libraries are loaded when a net first asks for a GPU.
+//! Both are off by default. `cluster` adds workers on other hosts, over TCP and TLS. The API is the same without it, but hosts
+//! can only be simulated. `ndarray` adds conversions between a [`Tensor`] and that crate's arrays. CUDA needs no feature, as its
+//! libraries are loaded when a net first asks for a GPU.
 //!
 //! # Stability
 //!
 //! What these pages show keeps working. Enums and structs may gain variants and fields, and traits may gain methods that
 //! have a default. Hidden items and the crates named `ringmail-*` are internal, and may change in any release; so may the
-//! wording of messages. The only other crates in the API are `half` 2, `serde` 1 and `uuid` 1.
+//! wording of messages. The only other crates in the API are `half` 2, `serde` 1, `uuid` 1 and, with its feature, `ndarray` 0.17.
 
 #![warn(missing_debug_implementations)]
 
@@ -95,6 +96,7 @@ pub use ringmail_cluster::WorkerUsage;
 pub use ringmail_cuda::CudaLibrary;
 pub use ringmail_devices::queue::{DevicePtr, KernelArg, KernelCall};
 pub use ringmail_devices::{Corruption, DType, Device, Element, ErrorKind, ParseError, Tensor, TensorError, Value};
+pub use ringmail_graph::import::Origin;
 pub use ringmail_graph::{Dimension, NetType, Precision};
 use ringmail_ops::nearest_hint;
 pub use ringmail_ops::{

@@ -40,6 +40,8 @@ enum Owner {
     /// A caller's `Vec`, adopted without a copy.
     /// If it holds strings, the length of the longest is kept beside it once that is known.
     Vec(Box<dyn Any + Send + Sync>, OnceLock<usize>),
+    /// Whatever holds a caller's bytes, which are only ever read.
+    Lent(#[expect(dead_code, reason = "it is kept to be dropped")] Arc<dyn Any + Send + Sync>),
     Device(Box<dyn DeviceMemory>),
     /// Host memory that is made when it is first read. The recipe is then dropped, with all that it holds.
     Deferred(Box<(PendingRecipe, OnceLock<Buffer>)>),
@@ -69,6 +71,13 @@ impl Buffer {
         Buffer { start, capacity: size_of_val(data.as_slice()), owner: Owner::Vec(Box::new(data), OnceLock::new()) }
     }
 
+    pub(crate) fn lent(owner: impl AsRef<[u8]> + Send + Sync + 'static) -> Buffer {
+        // The bytes may lie within the owner, which therefore must not move again.
+        let owner = Arc::new(owner);
+        let bytes = NonNull::from((*owner).as_ref());
+        Buffer { start: bytes.cast(), capacity: bytes.len(), owner: Owner::Lent(owner) }
+    }
+
     pub(crate) fn on_device(memory: Box<dyn DeviceMemory>, capacity: usize) -> Buffer {
         Buffer { start: NonNull::dangling(), capacity, owner: Owner::Device(memory) }
     }
@@ -81,7 +90,7 @@ impl Buffer {
     #[inline]
     pub(crate) fn host_start(&self) -> Result<NonNull<u8>, TensorError> {
         match &self.owner {
-            Owner::Block(..) | Owner::Vec(..) => Ok(self.start),
+            Owner::Block(..) | Owner::Vec(..) | Owner::Lent(_) => Ok(self.start),
             Owner::Device(memory) => Err(TensorError::not_on_host(memory.device())),
             Owner::Deferred(deferred) => self.make(&deferred.0, &deferred.1),
         }
@@ -125,6 +134,11 @@ impl Buffer {
     #[inline]
     pub(crate) fn is_plain(&self) -> bool {
         matches!(self.owner, Owner::Block(..) | Owner::Vec(..))
+    }
+
+    #[inline]
+    pub(crate) fn is_lent(&self) -> bool {
+        matches!(self.owner, Owner::Lent(_))
     }
 
     #[inline]

@@ -3,6 +3,8 @@
 //! It is an internal part of `ringmail`; only what that crate re-exports is stable.
 
 mod accelerator;
+#[cfg(feature = "ndarray")]
+mod arrays;
 mod buffer;
 mod clock;
 mod countdown;
@@ -17,6 +19,7 @@ mod headroom;
 mod health;
 #[cfg(target_os = "linux")]
 mod huge_pages;
+mod lent;
 mod memory;
 mod pages;
 mod panics;

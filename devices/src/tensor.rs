@@ -347,7 +347,7 @@ impl TensorInternals for Tensor {
 
     #[inline]
     fn is_unshared(&self) -> bool {
-        self.buffer.as_ref().is_none_or(Arc::is_unique)
+        self.buffer.as_ref().is_none_or(|buffer| buffer.is_unique() && !buffer.is_lent())
     }
 
     #[inline]

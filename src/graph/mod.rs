@@ -5,6 +5,7 @@ mod declared;
 mod files;
 mod include;
 mod op_builder;
+mod weights;
 
 use std::any::Any;
 use std::collections::{BTreeMap, HashSet};
@@ -188,6 +189,11 @@ impl Graph {
     /// The `metadata_props` of the ONNX model that it was read from.
     pub fn metadata(&self) -> &BTreeMap<String, String> {
         &self.interface.metadata
+    }
+
+    /// The producer, version and description of the ONNX model that it was read from.
+    pub fn origin(&self) -> &crate::Origin {
+        &self.interface.origin
     }
 
     /// The net's own cap on how many CPU ops of one run go at once: a Caffe2 net's `num_workers`.

@@ -157,6 +157,12 @@ impl Load {
         self
     }
 
+    /// Caps how many workers share one CPU op. With [`max_parallel_ops`](Self::max_parallel_ops) at 1, that is how many a run uses.
+    pub fn max_op_threads(mut self, count: usize) -> Load {
+        self.options.max_op_threads = Some(count);
+        self
+    }
+
     /// Caps how many of this net's runs are in flight, within the engine's own limit.
     pub fn max_runs(mut self, count: usize) -> Load {
         self.options.max_runs = Some(count);

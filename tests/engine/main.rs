@@ -12,6 +12,7 @@ mod float_mode;
 mod folding;
 mod long_ops;
 mod manual;
+mod op_threads;
 mod ordering;
 mod random_nets;
 mod sanity;

@@ -102,7 +102,7 @@ impl LoadedNet {
         weights: &Workspace,
         options: LoadOptions,
     ) -> Result<Arc<LoadedNet>, Failure> {
-        let LoadOptions { max_parallel_ops, max_runs, max_queued, observers, is_init, replicas, costs } = options;
+        let LoadOptions { max_parallel_ops, max_runs, max_queued, observers, is_init, replicas, costs, .. } = options;
         let (services, actors, engine) = (runtime.services(), runtime.actors(), runtime.admission());
         runtime.check_gpus(&plan.gpus).await?;
         let workers = max_parallel_ops.unwrap_or(usize::MAX).clamp(1, services.config().workers);
@@ -123,7 +123,8 @@ impl LoadedNet {
             remote = Some(parts);
         }
 
-        let context = NetContext::new(services.clone(), actors.clone(), engine.clone(), bindings, watcher);
+        let op_threads = options.max_op_threads.unwrap_or(usize::MAX).max(1);
+        let context = NetContext::new(services.clone(), actors.clone(), engine.clone(), bindings, watcher, op_threads);
         for (gpu, _) in plan.gpus.iter().filter(|_| !is_init) {
             actors.gpu(*gpu).send(GpuMessage::Expect(context.flow(Priority::Normal).clone()));
         }

@@ -22,6 +22,8 @@ use crate::state::session::Step;
 pub struct LoadOptions {
     /// The most CPU ops of one run that may go at once.
     pub max_parallel_ops: Option<usize>,
+    /// The most workers that may share one op.
+    pub max_op_threads: Option<usize>,
     /// The most runs of this net in flight.
     pub max_runs: Option<usize>,
     /// The most runs of this net that may wait for admission.

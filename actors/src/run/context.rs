@@ -24,6 +24,8 @@ pub(crate) struct NetContext {
     actors: Arc<Actors>,
     bindings: Arc<Bindings>,
     watcher: Watcher,
+    /// The most workers that may share one op.
+    pub op_threads: usize,
     /// The claims on the workers of its ordinary runs, and of those of high priority.
     flows: [Arc<Flow>; 2],
     /// Last, so that the net's buffers are in the pools by then.
@@ -53,10 +55,12 @@ impl NetContext {
         admission: Arc<EngineAdmission>,
         bindings: Arc<Bindings>,
         watcher: Watcher,
+        op_threads: usize,
     ) -> Arc<NetContext> {
         admission.add_net();
         let _trim = TrimOnDrop { services: services.clone(), actors: actors.clone(), admission };
-        Arc::new(NetContext { services, actors, bindings, watcher, flows: [false, true].map(Flow::new), _trim })
+        let flows = [false, true].map(Flow::new);
+        Arc::new(NetContext { services, actors, bindings, watcher, op_threads, flows, _trim })
     }
 
     #[inline(always)]

@@ -185,6 +185,11 @@ impl Run {
     }
 
     #[inline(always)]
+    pub fn op_threads(&self) -> usize {
+        self.net.op_threads
+    }
+
+    #[inline(always)]
     pub fn actors(&self) -> &Actors {
         self.net.actors()
     }

@@ -13,6 +13,8 @@ pub struct Interface {
     pub outputs: Vec<(String, TensorType)>,
     /// The keys and values that the file's author has added.
     pub metadata: BTreeMap<String, String>,
+    /// Where the file came from.
+    pub origin: super::Origin,
 }
 
 /// What can be told of a file without its weights.

@@ -1,6 +1,8 @@
 //! One of the pool's threads, as ops and chores see it.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use ringmail_devices::BufferPool;
@@ -18,6 +20,8 @@ pub(super) struct PoolHost<'a> {
     services: &'a Services,
     pub control: &'a Control,
     seed: u64,
+    /// The most workers that may share an op.
+    op_threads: usize,
 }
 
 impl Host for PoolHost<'_> {
@@ -47,10 +51,22 @@ impl Host for PoolHost<'_> {
     }
 
     fn threads(&self) -> usize {
-        self.worker.threads()
+        self.worker.threads().min(self.op_threads)
     }
 
     fn split(&self, count: usize, piece: &(dyn Fn(usize) + Sync)) {
+        if count <= self.op_threads {
+            return self.offer(count, piece);
+        }
+        let next = AtomicUsize::new(0);
+        let claim = || Some(next.fetch_add(1, Relaxed)).filter(|&number| number < count);
+        let lane = |_| std::iter::from_fn(claim).for_each(piece);
+        if self.op_threads == 1 { lane(0) } else { self.offer(self.op_threads, &lane) }
+    }
+}
+
+impl<'a> PoolHost<'a> {
+    fn offer(&self, count: usize, piece: &(dyn Fn(usize) + Sync)) {
         // A piece is a part of its op on any worker, and so may wait for a run as the op may.
         with_current_run(|run| {
             self.worker.split(count, &|number| {
@@ -60,12 +76,16 @@ impl Host for PoolHost<'_> {
         })
         .unwrap_or_else(|| self.worker.split(count, piece));
     }
-}
 
-impl<'a> PoolHost<'a> {
     #[inline(always)]
     pub fn of(run: &'a Run, worker: &'a Worker<'a, Run>) -> PoolHost<'a> {
-        PoolHost { worker, services: run.services(), control: run.control(), seed: run.seed() }
+        PoolHost {
+            worker,
+            services: run.services(),
+            control: run.control(),
+            seed: run.seed(),
+            op_threads: run.op_threads(),
+        }
     }
 
     /// Returns the first of these ready items for this worker, and offers the others to all.
@@ -95,6 +115,8 @@ fn enlist_by_rank(run: &Run, item: Item) -> Item {
 
 impl ChoreQueue for PoolHandle<Run> {
     fn push(&self, flow: &Arc<Flow>, services: Arc<Services>, control: Arc<Control>, chore: Chore) {
-        self.spawn(flow, move |worker| chore(&PoolHost { worker, services: &services, control: &control, seed: 0 }));
+        self.spawn(flow, move |worker| {
+            chore(&PoolHost { worker, services: &services, control: &control, seed: 0, op_threads: usize::MAX })
+        });
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, HashSet};
 
 use super::proto::{Attribute, Declared, Model};
-use crate::import::Interface;
+use crate::import::{Interface, Origin};
 use crate::{Name, Net, OpKind};
 
 pub(super) fn interface(model: &Model) -> Interface {
@@ -14,6 +14,7 @@ pub(super) fn interface(model: &Model) -> Interface {
         inputs: graph.inputs.iter().filter(|input| !initialized.contains(&*input.name)).map(typed).collect(),
         outputs: graph.outputs.iter().map(typed).collect(),
         metadata: model.metadata.clone(),
+        origin: Origin { graph_name: graph.name.clone(), graph_description: graph.doc.clone(), ..model.origin.clone() },
     }
 }
 

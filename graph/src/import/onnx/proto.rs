@@ -25,11 +25,13 @@ pub(super) struct Model {
     pub graph: Graph,
     pub functions: Vec<Function>,
     pub metadata: BTreeMap<String, String>,
+    pub origin: crate::import::Origin,
 }
 
 #[derive(Default)]
 pub(super) struct Graph {
     pub name: String,
+    pub doc: String,
     pub nodes: Vec<Node>,
     pub initializers: Vec<(String, Stored)>,
     pub inputs: Vec<Declared>,
@@ -137,6 +139,10 @@ impl<'a> Decoder<'a> {
         let (mut model, mut has_graph) = (Model::default(), false);
         self.each_field(0..self.reader.len(), |this, field| {
             match field.number {
+                2 => model.origin.producer = this.remark(&field),
+                4 => model.origin.domain = this.remark(&field),
+                5 => model.origin.version = field.int().unwrap_or(0),
+                6 => model.origin.description = this.remark(&field),
                 7 => has_graph = this.graph(field.span()?, &mut model.graph, 0).map(|()| true)?,
                 8 => this.opset(field.span()?, &mut model.opsets)?,
                 14 => this.declaration(&field).and_then(|span| this.property(span, &mut model.metadata))?,
@@ -162,6 +168,11 @@ impl<'a> Decoder<'a> {
         })?;
         properties.insert(String::from_utf8_lossy(&key).into(), String::from_utf8_lossy(&value).into());
         Ok(())
+    }
+
+    /// Text that no run depends on, and so is no reason to refuse a model.
+    fn remark(&mut self, field: &Field) -> String {
+        String::from_utf8_lossy(&self.reader.bytes(field).unwrap_or_default()).into()
     }
 
     fn domain(&mut self, field: &Field) -> Decoded<String> {
@@ -214,6 +225,7 @@ impl<'a> Decoder<'a> {
                     refused.extend(stored.is_err().then_some((graph.initializers.len(), span)));
                     graph.initializers.push((name, stored));
                 }
+                10 => graph.doc = this.remark(&field),
                 11 => graph.inputs.push(this.declaration(&field).and_then(|span| this.declared(span))?),
                 12 => graph.outputs.push(this.declaration(&field).and_then(|span| this.declared(span))?),
                 15 => graph.initializers.push(this.declaration(&field).and_then(|span| this.sparse_tensor(span))?),
