@@ -72,6 +72,7 @@ mod session;
 mod settings;
 pub mod testing;
 pub mod trace;
+mod weights;
 mod workspace;
 
 pub use batch::Batching;

@@ -1,6 +1,7 @@
 //! Runs that no thread waits for. One of Python's threads polls them all, without the GIL, and is handed those that end.
 
 use std::collections::HashMap;
+use std::mem::ManuallyDrop;
 use std::sync::Arc;
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::task::{Context, Poll, Wake, Waker};
@@ -31,16 +32,19 @@ struct Started {
 
 type Ended = (u64, ringmail::Result<Outputs>, Wanted);
 
+/// It is let go of only at exit or in a forked child, where cancelling its runs could wait for a lock that nobody will free.
 #[pyclass(frozen, module = "ringmail._native")]
-pub struct Background {
-    runs: Mutex<HashMap<u64, Started>>,
+pub struct Background(ManuallyDrop<Runs>);
+
+struct Runs {
+    started: Mutex<HashMap<u64, Started>>,
     wake: Sender<u64>,
     woken: Mutex<Receiver<u64>>,
 }
 
-impl Background {
+impl Runs {
     fn poll(&self, key: u64) -> Option<Ended> {
-        let mut runs = self.runs.lock();
+        let mut runs = self.started.lock();
         let run = runs.get_mut(&key)?;
         let Poll::Ready(result) = run.future.as_mut().poll(&mut Context::from_waker(&run.waker)) else { return None };
         Some((key, result, runs.remove(&key)?.wanted))
@@ -60,7 +64,7 @@ impl Background {
     #[new]
     fn new() -> Background {
         let (wake, woken) = channel();
-        Background { runs: Mutex::default(), wake, woken: Mutex::new(woken) }
+        Background(ManuallyDrop::new(Runs { started: Mutex::default(), wake, woken: Mutex::new(woken) }))
     }
 
     fn start(
@@ -72,15 +76,15 @@ impl Background {
         options: Option<RunOptions>,
     ) -> PyResult<()> {
         let future = net.prepare(feed, options)?.into_future();
-        let waker = Waker::from(Arc::new(Signal(key, self.wake.clone())));
+        let waker = Waker::from(Arc::new(Signal(key, self.0.wake.clone())));
         // No poll needs the GIL, so it may be held while this waits for one.
-        self.runs.lock().insert(key, Started { future, waker: waker.clone(), wanted });
+        self.0.started.lock().insert(key, Started { future, waker: waker.clone(), wanted });
         waker.wake();
         Ok(())
     }
 
     fn cancel(&self, key: u64) {
-        let run = self.runs.lock().remove(&key);
+        let run = self.0.started.lock().remove(&key);
         drop(run);
     }
 
@@ -90,6 +94,6 @@ impl Background {
             let list = result.map_err(raise).and_then(|outputs| outputs_to_list(py, outputs, &wanted));
             (key, list.map_or_else(|error| error.into_value(py).into_bound(py).into_any(), Bound::into_any))
         };
-        py.detach(|| self.wait_for_some()).into_iter().map(answer).collect()
+        py.detach(|| self.0.wait_for_some()).into_iter().map(answer).collect()
     }
 }

@@ -2,6 +2,7 @@
 
 use std::ffi::c_int;
 use std::ptr::null_mut;
+use std::time::Duration;
 
 use numpy::npyffi::{_PyArray_GET_ITEM_DATA, NPY_ARRAY_WRITEABLE, NpyTypes, get_type_object};
 use numpy::prelude::*;
@@ -171,6 +172,10 @@ pub fn from_value(py: Python<'_>, value: Value) -> PyResult<Bound<'_, PyAny>> {
         Ok(tensor) => to_array(py, tensor),
         Err(other) => Err(unsupported(format!("an output holds {}, which has no form in Python", other.type_name()))),
     }
+}
+
+pub fn duration(seconds: f64) -> PyResult<Duration> {
+    Duration::try_from_secs_f64(seconds).map_err(|_| invalid(format!("{seconds} is not a time in seconds")))
 }
 
 /// A size, the name of a free one, or nothing.

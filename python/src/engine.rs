@@ -2,13 +2,12 @@
 
 use std::collections::HashMap;
 use std::path::PathBuf;
-use std::time::Duration;
 
 use pyo3::prelude::*;
 use ringmail::trace::Sampling;
 use ringmail::{EngineBuilder, Load, Settings};
 
-use crate::convert::{Sharing, to_tensor};
+use crate::convert::{Sharing, duration, to_tensor};
 use crate::error::{cannot_write, invalid, raise};
 use crate::graph::Graph;
 use crate::net::Net;
@@ -19,10 +18,6 @@ pub struct Engine(ringmail::Engine);
 /// Sets an option of a builder, if it was given.
 fn with<B, T>(builder: B, option: Option<T>, set: impl FnMut(B, T) -> B) -> B {
     option.into_iter().fold(builder, set)
-}
-
-pub fn duration(seconds: f64) -> PyResult<Duration> {
-    Duration::try_from_secs_f64(seconds).map_err(|_| invalid(format!("{seconds} is not a time in seconds")))
 }
 
 /// The class of this name in the package.

@@ -8,8 +8,7 @@ use pyo3::pybacked::PyBackedStr;
 use pyo3::types::{PyDict, PyList, PyString};
 use ringmail::{DType, Outputs, Priority, Run, Value};
 
-use crate::convert::{Sharing, from_value, to_tensor, to_value};
-use crate::engine::duration;
+use crate::convert::{Sharing, duration, from_value, to_tensor, to_value};
 use crate::error::{invalid, raise};
 
 #[pyclass(frozen, module = "ringmail._native")]

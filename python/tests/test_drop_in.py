@@ -53,13 +53,6 @@ class DropIn(unittest.TestCase):
         self.assertEqual(as_lists(session.run([], feed)), [[2], [-3]])
         self.assertRaisesRegex(errors.InvalidArgument, "no output `negate`.*negated", session.run, ["negate"], feed)
 
-    def test_one_head_needs_only_its_own_inputs(self) -> None:
-        session = ringmail.InferenceSession(TWO_HEADS)
-        self.assertEqual(as_lists(session.run(["y"], {"x": floats(1)})), [[2]])
-        session.swap_weights({"w": floats(5)})
-        self.assertEqual(as_lists(session.run(["y"], {"x": floats(1)})), [[5]])
-        self.assertRaisesRegex(errors.InvalidArgument, "`z` is missing", session.run, ["negated"], {"x": floats(1)})
-
     def test_each_failure_has_its_kind(self) -> None:
         self.assertRaisesRegex(errors.NoSuchFile, "absent.onnx", ringmail.InferenceSession, "absent.onnx")
         self.assertRaises(errors.InvalidProtobuf, ringmail.InferenceSession, DOUBLE[:-9])

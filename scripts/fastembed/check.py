@@ -31,15 +31,13 @@ def find(model: str) -> tuple[Path, Path]:
     return next(path for path in [folder / "model.onnx", folder / "onnx/model.onnx"] if path.exists()), folder
 
 
-def on_onnxruntime(model: Path, folder: Path, *texts: str) -> Any:
+def on_onnxruntime(model: Path, folder: Path, text: str | tuple[str, str]) -> Any:
     """The first output for one text or one pair, with no padding."""
     session = import_module("onnxruntime").InferenceSession(model)
-    encoded = import_module("tokenizers").Tokenizer.from_file(str(folder / "tokenizer.json")).encode(*texts)
-    length = sum(encoded.attention_mask)
+    tokenizer = import_module("tokenizers").Tokenizer.from_file(str(folder / "tokenizer.json")).compile()
+    encoded = tokenizer.encode(text, padding=None)
     rows = {"input_ids": encoded.ids, "attention_mask": encoded.attention_mask, "token_type_ids": encoded.type_ids}
-    return session.run(None, {it.name: np.array([rows[it.name][:length]], np.int64) for it in session.get_inputs()})[0][
-        0
-    ]
+    return session.run(None, {it.name: np.array([rows[it.name]], np.int64) for it in session.get_inputs()})[0][0]
 
 
 def main() -> None:
@@ -58,7 +56,7 @@ def main() -> None:
 
     means = np.array([on_onnxruntime(*embedder, text).mean(axis=0) for text in DOCUMENTS])
     embeddings = np.abs(answer["embeddings"] - means / np.linalg.norm(means, axis=1, keepdims=True)).max()
-    expected = np.array([on_onnxruntime(*reranker, QUERY, text)[0] for text in DOCUMENTS])
+    expected = np.array([on_onnxruntime(*reranker, (QUERY, text))[0] for text in DOCUMENTS])
     order, scores = map(list, zip(*answer["ranked"], strict=True))
     apart = np.abs(scores - expected[order]).max()
     print(

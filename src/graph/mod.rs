@@ -5,7 +5,6 @@ mod declared;
 mod files;
 mod include;
 mod op_builder;
-mod weights;
 
 use std::any::Any;
 use std::collections::{BTreeMap, HashSet};

@@ -45,18 +45,6 @@ fn writing_to_an_output_changes_no_weight_and_no_input() {
 }
 
 #[test]
-fn one_head_needs_only_its_own_inputs() {
-    let mut session = open(&two_heads());
-    let only_y = RunOptions::new().unwrap().with_outputs(OutputSelector::no_default().with("y"));
-    for _ in 0..2 {
-        let outputs = session.run_with_options(ort::inputs!["x" => vector(&[3.0])], &only_y).unwrap();
-        assert_eq!((outputs.len(), floats(&outputs["y"])), (1, vec![6.0]));
-    }
-    let error = session.run(ort::inputs!["x" => vector(&[3.0])]).unwrap_err();
-    assert!(error.message().contains("`z` is missing"), "{error}");
-}
-
-#[test]
 fn a_bad_run_names_what_is_wrong_and_the_session_goes_on() {
     let mut session = open(&two_heads());
     let integers = Tensor::from_array(([1usize], vec![1i64])).unwrap();

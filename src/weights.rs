@@ -3,8 +3,8 @@
 use ringmail_actors::Rule;
 use ringmail_devices::Failure;
 
-use super::{FirstValue, Graph};
-use crate::{Error, Result, Workspace};
+use crate::graph::FirstValue;
+use crate::{Error, Graph, Result, Workspace};
 
 impl Graph {
     /// The ops alone, without initializers, state or init nets, for loading the net again later.
@@ -13,7 +13,7 @@ impl Graph {
     /// [into the net's workspace](crate::Load::workspace), or [give it the weights back](Self::with_weights).
     #[must_use]
     pub fn without_weights(&self) -> Graph {
-        Graph { state: Vec::new(), inits: Vec::new(), ..self.clone() }
+        self.clone().holding(Vec::new())
     }
 
     /// Makes the blobs that `workspace` holds now the graph's weights, in place of its own.
@@ -44,6 +44,11 @@ impl Graph {
             }
             Ok(weights)
         };
-        Ok(Graph { state: weights().map_err(Error::from_failure)?, inits: Vec::new(), ..self })
+        Ok(self.holding(weights().map_err(Error::from_failure)?))
+    }
+
+    fn holding(mut self, weights: Vec<FirstValue>) -> Graph {
+        (self.state, self.inits) = (weights, Vec::new());
+        self
     }
 }
