@@ -1,3 +1,5 @@
+#![allow(clippy::result_large_err, reason = "the errors of `ort` hold its builder")]
+
 use std::sync::Arc;
 
 use ort::ep::{CPU, CUDA, ExecutionProvider};

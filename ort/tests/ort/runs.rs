@@ -8,7 +8,7 @@ use crate::writer::{graph, model, nodes};
 use crate::{builder, floats, open, two_heads, vector, y};
 
 #[test]
-fn a_published_kind_of_model_gives_the_engines_own_answer() {
+fn an_encoder_gives_the_engines_own_answer() {
     let path = concat!(env!("CARGO_MANIFEST_DIR"), "/../tests/data/encoder/model.onnx");
     let mut session = builder().commit_from_file(path).unwrap();
     let net = ringmail_ort::engine().unwrap().load(ringmail::Graph::open(path).unwrap()).wait().unwrap();
