@@ -190,6 +190,11 @@ impl Graph {
         &self.interface.metadata
     }
 
+    /// The producer, version and description of the ONNX model that it was read from.
+    pub fn origin(&self) -> &crate::Origin {
+        &self.interface.origin
+    }
+
     /// The net's own cap on how many CPU ops of one run go at once: a Caffe2 net's `num_workers`.
     pub fn max_parallel_ops(&self) -> Option<usize> {
         self.net.num_workers
