@@ -5,12 +5,12 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use ringmail_actors::{Pair, Session, SessionState};
-use ringmail_devices::PageBudget;
+use ringmail_devices::{PAGE_LEN, PageBudget};
 use ringmail_graph::infer::Appended;
 use ringmail_graph::{Plan, Request, TensorType};
 
 use crate::batch::position;
-use crate::{Dimension, Error, ErrorKind, Outputs, Result, Tensor, Value, nearest_hint};
+use crate::{DType, Dimension, Error, ErrorKind, Outputs, Result, Tensor, Value, nearest_hint};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Update {
@@ -116,7 +116,7 @@ pub(crate) struct Pairing {
     /// Whether a session's runs return each output.
     is_returned: Vec<bool>,
     pub output_names: Arc<[Arc<str>]>,
-    /// Whether sessions stay out of batches. Bringing a growing past from its GPU at each step would cost more than they save.
+    /// Whether sessions stay out of batches. Padding a past that is on a GPU and not in pages would cost more than they save.
     pub runs_singly: bool,
     /// Why the net can have no sessions, if so.
     pub obstacle: Option<String>,
@@ -140,7 +140,7 @@ impl Pairing {
             return Err(why);
         }
         let (mut is_state, mut is_returned) = (vec![false; plan.inputs.len()], vec![true; plan.outputs.len()]);
-        let pages = budget.filter(|_| plan.gpus.is_empty()).map(PageBudget::new);
+        let pages = budget.map(PageBudget::new);
         let (mut pairs, mut values) = (Vec::new(), Vec::new());
         for state in states {
             let input = position(&plan.inputs, "input", &state.input)?;
@@ -149,6 +149,7 @@ impl Pairing {
                 return Err(format!("the input `{}` is paired twice", state.input));
             }
             is_returned[output] = named_outputs.contains(&state.output);
+            let own_pages = pages.clone().filter(|_| state.update == Update::Appended(2) && state.row_axis == 0);
             let pair = Pair {
                 name: plan.inputs[input].name.clone(),
                 input,
@@ -156,7 +157,8 @@ impl Pairing {
                 declared: plan.program.net.input_types.get(&*state.input).cloned(),
                 is_set_once: state.update == Update::SetOnce,
                 grows_along: if let Update::Appended(axis) = state.update { Some(axis) } else { None },
-                pages: pages.clone().filter(|_| state.update == Update::Appended(2) && state.row_axis == 0),
+                pages: own_pages.clone().filter(|_| plan.gpus.is_empty()),
+                gpu_pages: own_pages.filter(|_| plan.paged_on_gpus.contains(&plan.outputs[output].slot)),
             };
             if pair.grows_along == Some(state.row_axis) {
                 return Err(format!("`{}` cannot grow along axis {}, which holds its rows", pair.name, state.row_axis));
@@ -167,7 +169,12 @@ impl Pairing {
         }
         let returned = plan.outputs.iter().zip(&is_returned).filter(|(_, is_returned)| **is_returned);
         let output_names = returned.map(|(port, _)| port.name.clone()).collect();
-        let runs_singly = !plan.gpus.is_empty() && pairs.iter().any(|pair| pair.grows_along.is_some());
+        let dense = pairs.iter().find(|pair| !plan.gpus.is_empty() && pair.grows_along.is_some() && !pair.is_paged());
+        if let Some(Pair { name, .. }) = dense.filter(|_| pages.is_some()) {
+            let why = "pages on a GPU need an op there to append to it, and no other device to read it";
+            tracing::warn!("the state {name:?} is not in pages, so sessions run singly: {why}");
+        }
+        let runs_singly = dense.is_some();
         let first = SessionState { values: values.into(), binding: None, steps: 0 };
         Ok(Pairing { pairs: pairs.into(), first, pages, is_state, is_returned, output_names, runs_singly, obstacle })
     }
@@ -175,6 +182,17 @@ impl Pairing {
     #[inline]
     pub fn is_state(&self, input: usize) -> bool {
         self.is_state[input]
+    }
+
+    /// For how many positions the budget has pages, in all of a session's state that is kept in any.
+    pub fn page_capacity(&self) -> Option<usize> {
+        let page_bytes = |(pair, first): (&Pair, &Value)| {
+            let first = first.as_tensor().filter(|first| pair.is_paged() && first.dtype() == DType::F32)?;
+            let &[rows, heads, _, width] = first.shape() else { return None };
+            ringmail_devices::byte_count(DType::F32, &[rows, heads, PAGE_LEN, width]).ok()
+        };
+        let bytes = self.pairs.iter().zip(&*self.first.values).filter_map(page_bytes).fold(0, usize::saturating_add);
+        Some(self.pages.as_ref()?.limit().checked_div(bytes)? * PAGE_LEN)
     }
 
     /// The position of the pair that has this input.

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use crate::queue::Queue;
-use crate::{DType, Failure, Fence, Health, Tensor, Value};
+use crate::{DType, Failure, Fence, GpuPage, Health, Piece, Tensor, Value};
 
 /// The number of a stream. A stream comes into being when it is first used.
 pub type Stream = usize;
@@ -162,6 +162,14 @@ pub trait Accelerator: Send {
     ) -> Result<Vec<Tensor>, Failure> {
         (0..count).map(|_| self.alloc(stream, dtype, shape)).collect()
     }
+    /// A page of floats, which kernels fill bit by bit. It starts with a copy of this many floats of another, if one is given.
+    fn alloc_page(
+        &mut self,
+        stream: Stream,
+        origin: Arc<dyn Origin>,
+        shape: [usize; 3],
+        start: Option<(&Tensor, usize)>,
+    ) -> Result<GpuPage, Failure>;
     /// Makes later work on `stream` wait for a fence of any device.
     fn wait(&mut self, stream: Stream, fence: &Fence);
     /// Queues a kernel.
@@ -172,6 +180,15 @@ pub trait Accelerator: Send {
         stream: Stream,
         origin: Arc<dyn Origin>,
         source: &Tensor,
+        target: &Tensor,
+    ) -> Result<(), Failure>;
+    /// Queues copies from tensors on this GPU, which together fill `target`.
+    fn copy_pieces(
+        &mut self,
+        stream: Stream,
+        origin: Arc<dyn Origin>,
+        sources: &[Tensor],
+        pieces: Vec<Piece>,
         target: &Tensor,
     ) -> Result<(), Failure>;
     /// Queues a copy to the host. `deliver` gets it before the next fence completes, or never.

@@ -14,12 +14,17 @@ use crate::{BufferPool, DType, Device, Element, Failure, Tensor, TensorError};
 pub trait DeviceMemory: Any + Send + Sync {
     /// The device that holds it.
     fn device(&self) -> Device;
-    /// Copies it to the host now, outside any stream. The work that wrote it must have finished.
+    /// Copies it, or as much of a page as has this shape, to the host now, outside any stream. The work that wrote it must have finished.
     fn read(&self, dtype: DType, shape: &[usize]) -> Result<Tensor, Failure>;
 
     /// As [`read`](Self::read), for a look that the user's program has not asked for. No simulated fault strikes it.
     fn peek(&self, dtype: DType, shape: &[usize]) -> Result<Tensor, Failure> {
         self.read(dtype, shape)
+    }
+
+    /// Whether it has one address, and is not a list of other memory.
+    fn is_in_one_piece(&self) -> bool {
+        true
     }
 }
 
@@ -40,6 +45,11 @@ enum Owner {
     /// A caller's `Vec`, adopted without a copy.
     /// If it holds strings, the length of the longest is kept beside it once that is known.
     Vec(Box<dyn Any + Send + Sync>, OnceLock<usize>),
+    /// A block of which other buffers have other parts.
+    #[cfg(target_os = "linux")]
+    Slab {
+        _whole: Arc<Block>,
+    },
     Device(Box<dyn DeviceMemory>),
     /// Host memory that is made when it is first read. The recipe is then dropped, with all that it holds.
     Deferred(Box<(PendingRecipe, OnceLock<Buffer>)>),
@@ -64,6 +74,14 @@ impl Buffer {
         Buffer { start: block.start(), capacity: block.capacity(), owner: Owner::Block(ManuallyDrop::new(block), pool) }
     }
 
+    /// # Safety
+    /// The block has `len` bytes from `start` on, which nothing else uses.
+    #[cfg(target_os = "linux")]
+    pub(crate) unsafe fn part_of(slab: Arc<Block>, start: usize, len: usize) -> Buffer {
+        // SAFETY: the caller's promise.
+        Buffer { start: unsafe { slab.start().add(start) }, capacity: len, owner: Owner::Slab { _whole: slab } }
+    }
+
     pub(crate) fn from_vec<T: Element>(mut data: Vec<T>) -> Buffer {
         let start = NonNull::new(data.as_mut_ptr()).expect("a Vec's pointer is not null").cast();
         Buffer { start, capacity: size_of_val(data.as_slice()), owner: Owner::Vec(Box::new(data), OnceLock::new()) }
@@ -81,9 +99,9 @@ impl Buffer {
     #[inline]
     pub(crate) fn host_start(&self) -> Result<NonNull<u8>, TensorError> {
         match &self.owner {
-            Owner::Block(..) | Owner::Vec(..) => Ok(self.start),
             Owner::Device(memory) => Err(TensorError::not_on_host(memory.device())),
             Owner::Deferred(deferred) => self.make(&deferred.0, &deferred.1),
+            _ => Ok(self.start),
         }
     }
 

@@ -17,6 +17,7 @@ mod headroom;
 mod health;
 #[cfg(target_os = "linux")]
 mod huge_pages;
+mod joined_rows;
 mod memory;
 mod pages;
 mod panics;
@@ -26,6 +27,8 @@ pub mod queue;
 mod reserves;
 mod shape;
 pub mod sim;
+#[cfg(target_os = "linux")]
+mod slabs;
 mod sync;
 mod tensor;
 mod tensor_error;
@@ -46,8 +49,9 @@ pub use fork::{PerProcess, Process};
 pub use half::{bf16, f16};
 pub use headroom::{spawn_with_headroom, trim_heap};
 pub use health::Health;
+pub use joined_rows::{JoinedRows, Piece};
 pub use memory::BufferPool;
-pub use pages::{Fresh, PageBudget, Paged};
+pub use pages::{Fresh, GpuPage, NewPage, PAGE_LEN, PageBudget, PageTable, Paged};
 pub use panics::{contain, discard_panic};
 pub use parse_error::ParseError;
 pub use shape::{Shape, byte_count, element_count};

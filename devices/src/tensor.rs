@@ -269,12 +269,16 @@ pub trait TensorInternals: Sized {
     fn longest_string(&self) -> usize;
     /// The allocation, if the tensor is on an accelerator.
     fn device_memory(&self) -> Option<&dyn DeviceMemory>;
+    /// Whether it is on the host, or else [in one piece](DeviceMemory::is_in_one_piece).
+    fn is_in_one_piece(&self) -> bool;
     /// As [`Tensor::to_host`], keeping the kind of a failure.
     fn on_host(&self) -> Result<Self, Failure>;
     /// As [`on_host`](Self::on_host), for one reading: a deferred tensor goes on taking no memory afterwards.
     fn read_once(&self) -> Result<Self, Failure>;
     /// As [`read_once`](Self::read_once), through [`DeviceMemory::peek`].
     fn peek(&self) -> Result<Self, Failure>;
+    /// The same elements, in the memory that is best for weights which many runs read.
+    fn settled(self) -> Self;
     /// How the elements lie in memory.
     fn layout(&self) -> Layout;
     /// Declares how the elements lie in memory, without moving them.
@@ -316,6 +320,10 @@ impl TensorInternals for Tensor {
         self.buffer.as_ref()?.device_memory()
     }
 
+    fn is_in_one_piece(&self) -> bool {
+        self.device_memory().is_none_or(DeviceMemory::is_in_one_piece)
+    }
+
     fn on_host(&self) -> Result<Tensor, Failure> {
         self.device_memory().map_or_else(|| Ok(self.clone()), |memory| memory.read(self.dtype, self.shape()))
     }
@@ -328,6 +336,14 @@ impl TensorInternals for Tensor {
 
     fn peek(&self) -> Result<Tensor, Failure> {
         self.device_memory().map_or_else(|| self.read_once(), |memory| memory.peek(self.dtype, self.shape()))
+    }
+
+    fn settled(self) -> Tensor {
+        #[cfg(target_os = "linux")]
+        if let Some(copy) = crate::slabs::copy_of(&self) {
+            return copy;
+        }
+        self
     }
 
     #[inline]

@@ -48,6 +48,8 @@ impl TensorError {
 pub trait TensorErrorInternals {
     /// The error that keeps the kind and message of a failure.
     fn from_failure(failure: Failure) -> Self;
+    /// The failure that has its kind and message.
+    fn into_failure(self) -> Failure;
     /// [`ErrorKind::OutOfMemory`] if memory ran out, [`ErrorKind::Overloaded`] if pages did, and else `other`.
     fn kind_or(&self, other: ErrorKind) -> ErrorKind;
     /// The error of a file's reader or writer.
@@ -57,6 +59,10 @@ pub trait TensorErrorInternals {
 impl TensorErrorInternals for TensorError {
     fn from_failure(failure: Failure) -> TensorError {
         TensorError(Cause::Other(failure.kind, failure.message.into()))
+    }
+
+    fn into_failure(self) -> Failure {
+        Failure::new(if let Cause::Other(kind, _) = self.0 { kind } else { ErrorKind::OutOfMemory }, self)
     }
 
     fn kind_or(&self, other: ErrorKind) -> ErrorKind {

@@ -9,7 +9,7 @@ use ringmail::ErrorKind;
 pub type Result<T> = std::result::Result<T, Error>;
 
 /// An error of the engine, or one in a folder, a prompt or the options.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Error {
     kind: ErrorKind,
     message: String,

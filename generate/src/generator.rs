@@ -6,12 +6,13 @@ use std::time::Duration;
 
 use ringmail::{Batching, Engine, ErrorKind, Load, Net};
 
+use crate::budget::Budget;
 use crate::decoder::Decoder;
 use crate::error::{Error, Result};
 use crate::folder::Folder;
 use crate::options::Options;
-use crate::prefixes::Prefixes;
-use crate::tokens::{Shared, Tokens};
+use crate::reader::Shared;
+use crate::tokens::Tokens;
 
 /// The most streams that share a run.
 const BATCH_ROWS: usize = 32;
@@ -21,7 +22,6 @@ const BATCH_WAIT: Duration = Duration::from_millis(2);
 /// A loaded decoder, which serves any number of streams at once from one copy of its weights. Clones share it.
 #[derive(Clone)]
 pub struct Generator {
-    net: Net,
     shared: Arc<Shared>,
 }
 
@@ -41,26 +41,21 @@ impl Generator {
         let batching = decoder.mask().into_iter().fold(batching, |batching, mask| batching.ragged(mask, 1));
         // With one run at a time, streams that step at once come to share it, and so read the weights once.
         let net = options(load.pages(usize::MAX).batching(batching).max_runs(1)).await?;
-        let (folder, next_seed) = (folder.clone(), engine.seed().into());
-        let shared = Shared { folder, decoder, next_seed, prefixes: Prefixes::default(), readers: Arc::default() };
-        Ok(Generator { net, shared: Arc::new(shared) })
+        let (engine, folder, next_seed) = (engine.clone(), folder.clone(), engine.seed().into());
+        let (budget, (pasts, readers)) = (Budget::of(&net), Default::default());
+        Ok(Generator { shared: Arc::new(Shared { engine, net, folder, decoder, next_seed, pasts, budget, readers }) })
     }
 
     /// The tokens that follow a prompt, from [`Folder::encode`] or [`Folder::chat`].
     ///
-    /// It refuses a prompt that is empty, is longer than the model's context, or has a token that the model lacks.
+    /// It refuses a prompt that is empty, is longer than the model's context or the budget of pages, or has a token that the model lacks.
     pub fn generate(&self, prompt: impl Into<Vec<u32>>, options: &Options) -> Result<Tokens> {
-        let prompt = prompt.into();
-        let (session, read) = match options.shares_prefix.then(|| self.shared.prefixes.longest(&prompt)).flatten() {
-            Some((session, read)) => (session.fork_at(read)?, read),
-            None => (self.net.session()?, 0),
-        };
-        Tokens::new(&self.shared, session, read, prompt, options)
+        Tokens::new(&self.shared, None, prompt.into(), options)
     }
 
     /// The net that it runs, for its plan and its statistics.
     pub fn net(&self) -> &Net {
-        &self.net
+        &self.shared.net
     }
 }
 

@@ -18,6 +18,7 @@
 //! # }
 //! ```
 
+mod budget;
 mod chat;
 mod config;
 mod decoder;
@@ -25,7 +26,8 @@ mod error;
 mod folder;
 mod generator;
 mod options;
-mod prefixes;
+mod past;
+mod reader;
 mod sampling;
 mod text;
 mod tokens;

@@ -1,6 +1,7 @@
 //! How one stream chooses its tokens, and when it ends.
 
 use std::num::NonZero;
+use std::sync::Arc;
 
 use crate::error::{Error, Result};
 
@@ -20,6 +21,8 @@ pub struct Options {
     pub(crate) stop_strings: Vec<String>,
     pub(crate) chunk_len: usize,
     pub(crate) shares_prefix: bool,
+    pub(crate) scope: Arc<str>,
+    pub(crate) no_wait: bool,
 }
 
 impl Default for Options {
@@ -34,7 +37,9 @@ impl Default for Options {
             stop_tokens: Vec::new(),
             stop_strings: Vec::new(),
             chunk_len: 256,
-            shares_prefix: false,
+            shares_prefix: true,
+            scope: Arc::default(),
+            no_wait: false,
         }
     }
 }
@@ -94,11 +99,24 @@ impl Options {
         Options { chunk_len, ..self }
     }
 
-    /// Takes over the keys and values of as much of the prompt's start as another live stream with this option has read.
+    /// Whether it shares the pages of its first tokens with live streams of its [scope](Self::prefix_scope) that start with the same.
     ///
-    /// The stream then has that one's weights, even after a swap, and its speed tells something of that one's prompt.
+    /// It does by default, and then does not read those tokens again.
     pub fn share_prefix(self, shares_prefix: bool) -> Options {
         Options { shares_prefix, ..self }
+    }
+
+    /// Shares pages only with streams that have the same scope, which by default is empty.
+    ///
+    /// How soon a first token comes tells whether another stream of the scope starts the same way. So a server should give each of
+    /// its clients' keys a scope of its own.
+    pub fn prefix_scope(self, scope: impl Into<Arc<str>>) -> Options {
+        Options { scope: scope.into(), ..self }
+    }
+
+    /// Ends as overloaded before its first token, rather than wait until other streams have freed the pages that it must reserve.
+    pub fn no_wait(self, no_wait: bool) -> Options {
+        Options { no_wait, ..self }
     }
 
     pub(crate) fn check(&self) -> Result<()> {

@@ -3,25 +3,20 @@
 use std::fmt;
 use std::pin::Pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::Ordering;
 use std::task::{Context, Poll, ready};
 
 use futures_util::future::BoxFuture;
 use futures_util::{FutureExt, Stream, StreamExt};
-use ringmail::{ErrorKind, Outputs, Session};
+use ringmail::{ErrorKind, Outputs};
 
-use crate::decoder::{Decoder, NEXT};
+use crate::decoder::NEXT;
 use crate::error::{Error, Result};
-use crate::folder::Folder;
 use crate::options::Options;
-use crate::prefixes::{Offer, Prefixes, reusable};
+use crate::past::Past;
+use crate::reader::{Reader, Shared};
 use crate::sampling::Sampler;
 use crate::text::Text;
-
-/// Shorter chunks would use the weights too little.
-const SHORTEST_SHARE: usize = 32;
-
-type Step = BoxFuture<'static, Result<(Outputs, usize)>>;
 
 /// Why a stream has ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,7 +28,7 @@ pub enum End {
     StopString,
     /// It has as many tokens as were asked for.
     MaxTokens,
-    /// The model's context is full.
+    /// The model's context is full, or the stream has all the pages that the budget allows.
     Context,
 }
 
@@ -50,85 +45,50 @@ pub struct Token {
     pub end: Option<End>,
 }
 
-/// What all streams of one generator share.
-pub(crate) struct Shared {
-    pub folder: Folder,
-    pub decoder: Decoder,
-    pub next_seed: AtomicU64,
-    pub prefixes: Prefixes,
-    /// Each stream that is reading its prompt has a clone.
-    pub readers: Arc<()>,
-}
-
-impl Shared {
-    fn context(&self) -> usize {
-        self.folder.config().context.unwrap_or(usize::MAX)
-    }
-
-    fn check(&self, prompt: &[u32], options: &Options) -> Result<()> {
-        options.check()?;
-        if !options.stop_strings.is_empty() {
-            self.folder.tokenizer()?;
-        }
-        let (len, context, vocabulary) = (prompt.len(), self.context(), self.decoder.vocabulary);
-        let fault = if len == 0 {
-            "the prompt is empty, expected at least one token".into()
-        } else if len > context {
-            format!("the prompt has {len} tokens, but the model's context holds {context}")
-        } else if let Some(at) = prompt.iter().position(|&token| token as usize >= vocabulary) {
-            format!("the prompt has the token {} at position {at}, expected tokens below {vocabulary}", prompt[at])
-        } else {
-            return Ok(());
-        };
-        Err(Error::bad_input(fault))
-    }
-}
-
 /// The tokens that follow a prompt, as a [`Stream`]. It ends after the first error.
 ///
-/// It works only while it is polled, and dropping it cancels the run in flight and frees its keys and values.
+/// It works only while it is polled, and dropping it cancels the run in flight and frees its keys and values. If the net has
+/// a budget of pages, its first poll reserves those for all the tokens that it may give, and waits for them if need be.
 #[must_use = "nothing runs until this is polled"]
 pub struct Tokens {
-    shared: Arc<Shared>,
+    /// The work for the next token, once it has begun. It is first, so that its run is cancelled before its pages are given up.
+    work: Option<BoxFuture<'static, Result<Outputs>>>,
+    reader: Reader,
     options: Options,
-    session: Session,
-    /// The prompt and the new tokens. The session has read the first `read` of them.
+    /// The prompt and the new tokens.
     history: Vec<u32>,
-    read: usize,
     /// How many more it may give.
     left: usize,
     sampler: Sampler,
     text: Text,
-    /// The run in flight, which reads the next chunk.
-    step: Option<Step>,
-    /// It counts among the readers until its first token.
-    reading: Option<Arc<()>>,
-    _offer: Option<Arc<Offer>>,
 }
 
 impl Tokens {
-    /// `session` has read the first `read` tokens of the prompt, which are not all.
+    /// It goes on from as much of the prompt as `earlier` has read.
     pub(crate) fn new(
         shared: &Arc<Shared>,
-        session: Session,
-        read: usize,
+        earlier: Option<&Past>,
         prompt: Vec<u32>,
         options: &Options,
     ) -> Result<Tokens> {
         shared.check(&prompt, options)?;
+        // Without pages, taking over a start would copy it.
+        let scope = (options.shares_prefix && shared.net.page_capacity().is_some()).then(|| options.scope.clone());
+        let reader = Reader { shared: shared.clone(), past: shared.pasts.add(scope, shared.net.session()?, &prompt) };
+        if let Some(earlier) = earlier {
+            let start = earlier.lock().start_for(&prompt)?;
+            reader.past.lock().adopt(start);
+            shared.make_spare(&reader.past);
+        }
         let seed = options.seed.unwrap_or_else(|| shared.next_seed.fetch_add(1, Ordering::Relaxed));
         Ok(Tokens {
-            shared: shared.clone(),
+            work: (options.max_tokens > 0).then(|| reader.clone().read_prompt(prompt.clone(), options).boxed()),
+            reader,
             options: options.clone(),
-            reading: Some(shared.readers.clone()),
-            _offer: options.shares_prefix.then(|| shared.prefixes.offer(&session, &prompt)),
-            session,
             text: Text::after(&prompt),
             history: prompt,
-            read,
             left: options.max_tokens,
             sampler: Sampler::new(seed),
-            step: None,
         })
     }
 
@@ -144,41 +104,19 @@ impl Tokens {
 
     /// A stream for another prompt, which need not read again the start that it shares with this one's history.
     ///
-    /// The next turn of a chat is such a prompt. This stream can go on as well. On a GPU it blocks while that start is copied.
+    /// The next turn of a chat is such a prompt. This stream can go on as well. Without pages it blocks while that start is copied.
     pub fn fork(&self, prompt: impl Into<Vec<u32>>, options: &Options) -> Result<Tokens> {
-        let prompt = prompt.into();
-        let read = reusable(&self.history[..self.read], &prompt);
-        Tokens::new(&self.shared, self.session.fork_at(read)?, read, prompt, options)
-    }
-
-    /// Reads the next tokens, and tells how many the session then has.
-    fn read_chunk(&self) -> Step {
-        let (shared, session, past, most) =
-            (self.shared.clone(), self.session.clone(), self.read, self.options.chunk_len);
-        // Chunks of one length share a run, for which all other streams wait.
-        let readers = (Arc::strong_count(&shared.readers) - 1).next_power_of_two();
-        let len = (most / readers).max(SHORTEST_SHARE).min(most).min(self.history.len() - past);
-        let chunk = self.history[past..][..len].to_vec();
-        async move { Ok((shared.decoder.feed(session.run(), past, &chunk)?.await?, past + len)) }.boxed()
+        Tokens::new(&self.reader.shared, Some(&self.reader.past), prompt.into(), options)
     }
 
     fn poll_token(&mut self, cx: &mut Context<'_>) -> Poll<Result<Token>> {
-        loop {
-            let mut step = self.step.take().unwrap_or_else(|| self.read_chunk());
-            let Poll::Ready(outcome) = step.poll_unpin(cx) else {
-                self.step = Some(step);
-                return Poll::Pending;
-            };
-            let outputs;
-            (outputs, self.read) = outcome?;
-            if self.read == self.history.len() {
-                return Poll::Ready(self.choose(outputs.tensor(NEXT)?.as_slice()?));
-            }
-        }
+        let outputs = ready!(self.work.get_or_insert_with(|| self.reader.clone().read(1).boxed()).poll_unpin(cx));
+        self.work = None;
+        Poll::Ready(self.choose(outputs?.tensor(NEXT)?.as_slice()?))
     }
 
     fn choose(&mut self, logits: &[f32]) -> Result<Token> {
-        let Tokens { shared, options, .. } = self;
+        let Tokens { reader: Reader { shared, past }, options, .. } = self;
         if logits.len() != shared.decoder.vocabulary {
             let (len, expected) = (logits.len(), shared.decoder.vocabulary);
             return Err(Error::new(
@@ -188,13 +126,14 @@ impl Tokens {
         }
         let id = self.sampler.choose(logits, options)?;
         self.history.push(id);
+        past.lock().tokens.push(id);
         self.left -= 1;
         let ends_text = !options.ignores_eos && shared.folder.config().end_tokens.contains(&id);
         let is_stop = ends_text || options.stop_tokens.contains(&id);
         let ends = [
             (is_stop, End::StopToken),
             (self.left == 0, End::MaxTokens),
-            (self.read == shared.context(), End::Context),
+            (self.history.len() > shared.context(), End::Context),
         ];
         let end = ends.into_iter().find_map(|(holds, end)| holds.then_some(end));
         if !shared.folder.has_tokenizer() {
@@ -214,9 +153,9 @@ impl Stream for Tokens {
             return Poll::Ready(None);
         }
         let token = ready!(self.poll_token(cx));
-        self.reading = None;
         if !token.as_ref().is_ok_and(|token| token.end.is_none()) {
             self.left = 0;
+            self.reader.shared.make_spare(&self.reader.past);
         }
         Poll::Ready(Some(token))
     }
@@ -224,6 +163,6 @@ impl Stream for Tokens {
 
 impl fmt::Debug for Tokens {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Tokens").field("len", &self.history.len()).field("read", &self.read).finish_non_exhaustive()
+        f.debug_struct("Tokens").field("len", &self.history.len()).field("left", &self.left).finish_non_exhaustive()
     }
 }

@@ -32,8 +32,34 @@ pub struct Traits<'a> {
     pub packing: Option<&'a dyn Debug>,
     /// Whether it does something else in each run, even on the same inputs, so that a GPU must not replay it.
     pub differs_by_run: bool,
+    /// What its kernel for a GPU does with tensors in pages.
+    pub paging: Paging,
     /// What it carries, if it is at the edge of a host's part of a net.
     pub crossing: Option<Crossing<'a>>,
+}
+
+/// What a kernel for a GPU does with tensors in pages. An input that is not named here gets a copy in one piece.
+#[derive(Clone, Debug, Default)]
+pub struct Paging {
+    /// The outputs that can be in pages.
+    pub appends: [Option<Append>; 2],
+    /// The inputs that it reads in pages, besides the pasts of those.
+    pub reads: Range<usize>,
+}
+
+/// An output that is an input followed by new positions, if both have four dimensions.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[expect(missing_docs, reason = "see above")]
+pub struct Append {
+    pub past: usize,
+    pub output: usize,
+}
+
+impl Paging {
+    /// It appends to this input, as output 0.
+    pub fn appends_to(past: usize) -> Paging {
+        Paging { appends: [Some(Append { past, output: 0 }), None], reads: 0..0 }
+    }
 }
 
 /// The sending or the receiving of one blob version, or of a mere token, between hosts.

@@ -1,6 +1,8 @@
-//! Puts tensors into a larger one, and cuts parts out again. Pages are shared, and anything else is copied.
+//! Puts tensors into a larger one, and cuts parts out again. Pages and rows on a GPU are shared, and anything else is copied.
 
-use ringmail_devices::{Failure, Paged, Shape, TensorErrorInternals, TensorInternals, fallible, with_dtype};
+use ringmail_devices::{
+    Failure, JoinedRows, Paged, Shape, TensorErrorInternals, TensorInternals, fallible, with_dtype,
+};
 
 use crate::{Element, ErrorKind, Tensor, TensorError};
 
@@ -47,14 +49,20 @@ fn has_whole_positions(tensor: &Tensor, shape: &[usize]) -> bool {
     matches!((tensor.shape(), shape), ([_, own_heads, _, own_width], [_, heads, _, width]) if own_heads == heads && own_width == width)
 }
 
-/// A tensor of this shape that has each part at its corner, and zeros elsewhere. The parts follow each other along one axis.
-pub(super) fn assemble(parts: &[(&Tensor, Shape)], shape: &[usize]) -> Result<Tensor, Failure> {
+/// A tensor of this shape that has each part at its corner, and zeros elsewhere. The parts follow each other along `axis`.
+pub(super) fn assemble(parts: &[(&Tensor, Shape)], shape: &[usize], axis: usize) -> Result<Tensor, Failure> {
     let rows = parts.iter().map(|(part, _)| part.shape()[0]).fold(0, usize::saturating_add);
     if rows == shape[0] && parts.iter().all(|(part, _)| has_whole_positions(part, shape)) {
         let paged = Paged::join(parts.iter().map(|(part, corner)| (*part, corner[2])), shape[2]);
         if let Some(paged) = paged.map_err(cannot_copy)? {
             return Ok(paged);
         }
+    }
+    if parts.iter().any(|(part, _)| !part.device().is_cpu())
+        && let Some(joined) = JoinedRows::join(axis, parts.iter().map(|(part, _)| (*part, 0..part.shape()[axis])))
+        && joined.shape() == shape
+    {
+        return Ok(joined);
     }
     let mut whole = Tensor::zeros(parts[0].0.dtype(), shape).map_err(cannot_copy)?;
     let origin = Shape::from_elem(0, shape.len());
@@ -64,12 +72,20 @@ pub(super) fn assemble(parts: &[(&Tensor, Shape)], shape: &[usize]) -> Result<Te
     Ok(whole)
 }
 
+/// The same as [`cut_out`]. Whole rows along `axis` stay on their GPU, where they keep all of the tensor alive.
+pub(super) fn cut_rows(whole: &Tensor, corner: &[usize], shape: &[usize], axis: usize) -> Result<Tensor, Failure> {
+    let rows = (!whole.device().is_cpu()).then(|| (whole, corner[axis]..corner[axis] + shape[axis]));
+    JoinedRows::join(axis, rows.into_iter())
+        .filter(|rows| rows.shape() == shape)
+        .map_or_else(|| cut_out(whole, corner, shape), Ok)
+}
+
 /// The part of a tensor that has this corner and this shape. It blocks while a tensor on a GPU is copied to the host.
 pub(crate) fn cut_out(whole: &Tensor, corner: &[usize], shape: &[usize]) -> Result<Tensor, Failure> {
     if shape == whole.shape() {
         return Ok(whole.clone());
     }
-    if let Some(paged) = Paged::of(whole).filter(|_| has_whole_positions(whole, shape)) {
+    if let Some(paged) = Paged::anywhere(whole).filter(|_| has_whole_positions(whole, shape)) {
         let [rows, positions] = [0, 2].map(|axis| corner[axis]..corner[axis] + shape[axis]);
         if let Some(part) = paged.part(rows, positions).map_err(cannot_copy)? {
             return Ok(part);

@@ -23,7 +23,7 @@ const SMALL_COPY: usize = 128 << 10;
 
 /// At most how many bytes joining or splitting these copies. Padding may make each as large as the largest.
 fn size_of_copy<'a>(tensors: impl Iterator<Item = &'a Tensor> + Clone) -> usize {
-    let tensors = tensors.filter(|tensor| Paged::of(tensor).is_none());
+    let tensors = tensors.filter(|tensor| Paged::anywhere(tensor).is_none());
     let size = |tensor: &Tensor| match tensor.dtype() {
         DType::String => usize::MAX,
         _ if !tensor.device().is_cpu() => usize::MAX,
@@ -40,6 +40,8 @@ pub(super) struct Group {
     pub key: Key,
     pub members: Vec<Member>,
     pub member_left: Arc<Notify>,
+    /// Whether they are padded to a bucket. They get another try without, as the net may have no room for that many positions.
+    pub in_bucket: bool,
 }
 
 enum Outcome {
@@ -70,6 +72,7 @@ impl Group {
                 let later_half = members.split_off(members.len() / 2);
                 [members, later_half].into_iter().for_each(|half| self.try_again(half));
             }
+            Some(Err(failure)) if self.in_bucket && failure.kind == ErrorKind::Op => self.try_again(members),
             Some(Err(failure)) => members.into_iter().for_each(|member| member.reply.send(Err(failure.clone()))),
         }
     }
@@ -80,6 +83,7 @@ impl Group {
             key: self.key.clone(),
             members,
             member_left: self.member_left.clone(),
+            in_bucket: false,
         };
         self.batcher.spawn(group.answer_later());
     }
@@ -110,14 +114,18 @@ impl Group {
         let (net, priority, is_alone) = (&batcher.net, key.priority, members.len() == 1);
         let binding = members.first().and_then(|member| member.binding.as_ref());
         // State that grows is of a new kind at each step, so a proof for one session would serve only once.
-        let needs_proof = !is_alone || binding.is_none() || batcher.layout.trims();
+        let needs_proof = !is_alone || binding.is_none() || batcher.layout.trims() || self.in_bucket;
         let may_share = async || if needs_proof { batcher.may_share(key, binding).await } else { Ok(false) };
-        if !may_share().await? && !is_alone {
+        let is_proved = may_share().await?;
+        if !is_proved && !is_alone {
             return Ok(Outcome::NeedsRunEach);
         }
-        let requests: Arc<Vec<_>> = Arc::new(members.iter().map(|member| member.inputs.clone()).collect());
+        let mut requests = Vec::from_iter(members.iter().map(|member| member.inputs.clone()));
+        let bucket = batcher.layout.bucket(&requests).filter(|_| self.in_bucket && is_proved);
+        bucket.map_or(Ok(()), |bucket| bucket.fill_bucket(&mut requests))?;
+        let (requests, in_bucket, of_sessions) = (Arc::new(requests), bucket.is_some(), binding.is_some());
         let (own, parts, size) = (batcher.clone(), requests.clone(), size_of_copy(requests.iter().flatten()));
-        let inputs = self.copy(if is_alone { 0 } else { size }, move || own.layout.join(&parts)).await?;
+        let inputs = self.copy(if is_alone { 0 } else { size }, move || own.layout.join(&parts, in_bucket)).await?;
         let timing = net.timing(&inputs, self.due());
         let request = RunRequest {
             inputs,
@@ -125,7 +133,13 @@ impl Group {
             reservation: Some(reservation),
             parent: Parent::of_batch(members.iter().filter_map(|member| member.parent.as_deref())),
             timing: Some(timing.clone()),
-            session: binding.map(|it| Box::new(SessionRequest { binding: Some(it.clone()), ..Default::default() })),
+            session: binding.map(|it| {
+                Box::new(SessionRequest {
+                    binding: Some(it.clone()),
+                    gpu_pages: batcher.layout.gpu_pages(),
+                    ..Default::default()
+                })
+            }),
             ..RunRequest::default()
         };
         let Some(outputs) = first_of(net.run(request), self.held_up(&timing)).await.transpose()? else {
@@ -136,11 +150,11 @@ impl Group {
         let misfit = batcher.layout.misfit(&outputs, &requests);
         misfit.iter().filter(|_| is_apart).for_each(|why| batcher.proof.disprove(why));
         if misfit.is_some() || !is_apart {
-            return if is_alone { self.page(vec![outputs]).await } else { Ok(Outcome::NeedsRunEach) };
+            return if is_alone && !in_bucket { self.page(vec![outputs]).await } else { Ok(Outcome::NeedsRunEach) };
         }
         let (own, ended) = (batcher.clone(), batcher.engine.now());
         let size = size_of_copy(outputs.iter().filter_map(Value::as_tensor));
-        let answers = self.copy(size, move || own.layout.split(&outputs, &requests)).await?;
+        let answers = self.copy(size, move || own.layout.split(&outputs, &requests, in_bucket, of_sessions)).await?;
         timing.note_handing_out(batcher.engine.now() - ended);
         self.page(answers).await
     }

@@ -3,14 +3,14 @@
 use std::sync::Arc;
 
 use ringmail_actors::Pair;
-use ringmail_devices::{Failure, Shape, TensorInternals};
+use ringmail_devices::{Failure, PageBudget, Shape, TensorInternals};
 use ringmail_graph::Plan;
 use ringmail_graph::infer::{Bits, Extent, InputKind, RowAxes, Side};
 use ringmail_graph::plan::Port;
 use ringmail_ops::facts::{Fact, SMALL_LEN};
 
 use super::Batching;
-use super::blocks::{assemble, cut_out};
+use super::blocks::{assemble, cut_rows};
 use super::ragged::{Axis, Ragged};
 use crate::graph::Declared;
 use crate::{ErrorKind, Tensor, Value, nearest_hint};
@@ -167,29 +167,40 @@ impl Layout {
         Ok((tensors, kind))
     }
 
-    /// The inputs of one run for all the requests.
-    pub fn join(&self, requests: &[Vec<Tensor>]) -> Result<Vec<Value>, Failure> {
-        let leading = self.ragged.as_ref().filter(|it| it.side == Side::Start).map(|it| (it, it.zeros(requests)));
+    /// What pads such requests to a bucket, if they have one.
+    pub(super) fn bucket(&self, requests: impl IntoIterator<Item = impl AsRef<[Tensor]>>) -> Option<&Ragged> {
+        self.ragged.as_ref().filter(|ragged| requests.into_iter().all(|inputs| ragged.has_bucket(inputs.as_ref())))
+    }
+
+    /// The budget of the state that is in pages on a GPU.
+    pub fn gpu_pages(&self) -> Option<Arc<PageBudget>> {
+        Pair::gpu_pages(&self.pairs)
+    }
+
+    /// The inputs of one run for all the requests, which may be `in_bucket`.
+    pub fn join(&self, requests: &[Vec<Tensor>], in_bucket: bool) -> Result<Vec<Value>, Failure> {
+        let ragged = self.ragged.as_ref().map(|ragged| (ragged, ragged.zeros(requests, in_bucket)));
         let join_one = |position: usize| {
             let first = &requests[0][position];
-            let Some(axis) = self.axes.inputs[position].filter(|_| requests.len() > 1) else {
+            let Some(axis) = self.axes.inputs[position].filter(|_| requests.len() > 1 || in_bucket) else {
                 return Ok(first.clone().into());
             };
-            let leading = leading.as_ref().and_then(|(ragged, zeros)| Some((ragged.input_axis(position)?, zeros)));
+            let padded = ragged.as_ref().and_then(|(it, zeros)| Some((it.input_axis(position)?, it.side, zeros)));
             let origin = Shape::from_elem(0, first.shape().len());
             let (mut shape, mut parts) = (origin.clone(), Vec::with_capacity(requests.len()));
             for (request, inputs) in requests.iter().enumerate() {
                 let (part, mut corner) = (&inputs[position], origin.clone());
                 corner[axis] = shape[axis];
-                if let Some((along, zeros)) = leading.filter(|(_, zeros)| zeros[request] > 0) {
-                    corner[along] = zeros[request];
+                if let Some((along, side, zeros)) = padded.filter(|(.., zeros)| zeros[request] > 0) {
+                    corner[along] = if side == Side::Start { zeros[request] } else { 0 };
+                    shape[along] = shape[along].max(part.shape()[along] + zeros[request]);
                 }
                 for (axis, len) in shape.iter_mut().enumerate() {
                     *len = corner[axis].saturating_add(part.shape()[axis]).max(*len);
                 }
                 parts.push((part, corner));
             }
-            assemble(&parts, &shape).map(Value::from)
+            assemble(&parts, &shape, axis).map(Value::from)
         };
         (0..self.plan.inputs.len()).map(join_one).collect()
     }
@@ -210,9 +221,17 @@ impl Layout {
     }
 
     /// Each request's share of a run's outputs, of which none is a [`misfit`](Self::misfit).
-    pub fn split(&self, outputs: &[Value], requests: &[Vec<Tensor>]) -> Result<Vec<Vec<Value>>, Failure> {
+    ///
+    /// If they are `of_sessions`, their state stays on its GPU.
+    pub fn split(
+        &self,
+        outputs: &[Value],
+        requests: &[Vec<Tensor>],
+        in_bucket: bool,
+        of_sessions: bool,
+    ) -> Result<Vec<Vec<Value>>, Failure> {
         let mut answers = vec![Vec::new(); requests.len()];
-        let ragged = self.ragged.as_ref().map(|ragged| (ragged, ragged.zeros(requests)));
+        let ragged = self.ragged.as_ref().map(|ragged| (ragged, ragged.zeros(requests, in_bucket)));
         for (position, output) in outputs.iter().filter_map(Value::as_tensor).enumerate() {
             let too_short = |wanted: usize, axis: usize| {
                 let (name, shape) = (&self.plan.outputs[position].name, output.shape());
@@ -220,7 +239,7 @@ impl Layout {
                 Failure::new(ErrorKind::BadNet, format!("cannot batch: {why}"))
             };
             let padded = ragged.as_ref().and_then(|(it, zeros)| Some((it.output_axis(position)?, it.side, zeros)));
-            let output = &if requests.len() > 1 { output.on_host()? } else { output.clone() };
+            let output = &if requests.len() > 1 && !of_sessions { output.on_host()? } else { output.clone() };
             let (mut corner, row_axis) = (Shape::from_elem(0, output.shape().len()), self.axes.outputs[position]);
             for (request, (inputs, answer)) in requests.iter().zip(&mut answers).enumerate() {
                 let mut shape = Shape::from(output.shape());
@@ -237,7 +256,7 @@ impl Layout {
                     let dim = shape.get_mut(axis).filter(|dim| **dim >= wanted);
                     *dim.ok_or_else(|| too_short(wanted, axis))? = wanted;
                 }
-                answer.push(cut_out(output, &corner, &shape)?.into());
+                answer.push(cut_rows(output, &corner, &shape, row_axis)?.into());
                 corner[row_axis] += shape[row_axis];
             }
         }

@@ -293,7 +293,8 @@ impl Batcher {
         if let Some(reservation) = reservation {
             self.awaited.expect(members.iter().filter_map(|member| member.session));
             let (batcher, key, member_left) = (self.clone(), key.clone(), batch.member_left.clone());
-            Group { batcher, key, members, member_left }.answer(reservation).await;
+            let in_bucket = self.layout.bucket(members.iter().map(|member| &member.inputs)).is_some();
+            Group { batcher, key, members, member_left, in_bucket }.answer(reservation).await;
         }
     }
 

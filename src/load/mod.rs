@@ -186,7 +186,7 @@ impl Load {
     /// Keeps sessions' keys and values in pages, of up to this many bytes in all. A run that finds no page fails as overloaded.
     ///
     /// That is [appended](State::appended) state of float32 that is by row, head, position and feature. A step then copies no
-    /// earlier position, and forks share their pages. It has no effect on a net that uses a GPU.
+    /// earlier position, and forks share their pages. The pages are on the device whose ops append to them.
     pub fn pages(self, budget: usize) -> Load {
         Load { page_budget: Some(budget), ..self }
     }

@@ -55,9 +55,19 @@ impl Net {
     pub fn page_bytes(&self) -> usize {
         self.pairing().pages.as_ref().map_or(0, |pages| pages.used())
     }
+
+    /// For how many positions its budget of pages has room, in all its sessions together. It is `None` if no state is in pages.
+    ///
+    /// A session takes [`Session::PAGE_LEN`] of them at a time. It takes that many more during a run, if it must copy a page that it shares.
+    pub fn page_capacity(&self) -> Option<usize> {
+        self.pairing().page_capacity()
+    }
 }
 
 impl Session {
+    /// The positions in a [page](crate::Load::pages).
+    pub const PAGE_LEN: usize = ringmail_devices::PAGE_LEN;
+
     fn new(net: &Net, state: SessionState) -> Session {
         let current = Current::new(ringmail_actors::Session::new(net.pairing().pairs.clone(), state));
         Session { net: net.clone(), current: Arc::new(current) }
@@ -95,6 +105,11 @@ impl Session {
     /// How many successful runs have made its state.
     pub fn steps(&self) -> u64 {
         self.snapshot().steps
+    }
+
+    /// Whether it keeps weights that a swap has replaced since its first successful run.
+    pub fn has_old_weights(&self) -> bool {
+        self.snapshot().binding.is_some_and(|own| !self.net.loaded().is_current(&own))
     }
 
     /// How long its appended state is, along the axis on which that grows. It is the least if they differ, and 0 if there is none.

@@ -12,17 +12,17 @@ const LAYERS: usize = 8;
 
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(C)]
-struct Counts {
-    kernels: u64,
-    launches: u64,
+pub struct Counts {
+    pub kernels: u64,
+    pub launches: u64,
     events: u64,
-    graphs_made: u64,
+    pub graphs_made: u64,
     allocations: u64,
     streams: u64,
     device_bytes: u64,
 }
 
-fn counts() -> Counts {
+pub fn counts() -> Counts {
     let mut counts = Counts::default();
     // SAFETY: the stand-in is loaded already, and its function fills a struct of this layout.
     unsafe {
@@ -32,7 +32,7 @@ fn counts() -> Counts {
     counts
 }
 
-fn counting() -> Machine {
+pub fn counting() -> Machine {
     Machine::any().switch("COUNT_ONLY", 1)
 }
 

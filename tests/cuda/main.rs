@@ -3,6 +3,9 @@
 #[path = "../support/cases.rs"]
 mod cases;
 mod counts;
+#[allow(dead_code)]
+#[path = "../support/decoder.rs"]
+mod decoder;
 mod device;
 mod errors;
 #[path = "../support/extras.rs"]
@@ -13,6 +16,7 @@ mod kernels;
 mod layers;
 mod machine;
 mod models;
+mod pages;
 mod positions;
 mod recorded;
 mod replay;
@@ -20,3 +24,6 @@ mod standin;
 mod state;
 #[path = "../support/transformer.rs"]
 mod transformer;
+#[allow(dead_code)]
+#[path = "../onnx/writer.rs"]
+mod writer;

@@ -35,7 +35,8 @@ fn each_batch_gets_its_new_keys_behind_its_own() {
     let roomy = step(&[3.0], &[1.0, 99.0, 99.0], &[1], 2);
     assert_gives(&model, &roomy, &[floats(&[1, 1, 2], &[2.0; 2]), floats(&[1, 1, 3, 1], &[1.0, 3.0, 0.0])]);
     let padded = step(&[1.0, 3.0], &[], &[0], 2);
-    assert_eq!(run(&model, &padded)[0].as_slice::<f32>().unwrap()[..2], [1.0; 2]);
+    // A query that is only padding sees the real keys alone.
+    assert_eq!(run(&model, &padded)[0].as_slice::<f32>().unwrap(), [1.0; 4]);
     assert_fails(try_run(&model, &step(&[1.0], &[1.0], &[2], 3)), "holds 3, expected at least 1 and below 3");
 }
 
@@ -79,6 +80,15 @@ fn attention_adds_its_bias_and_masks_its_past() {
 }
 
 #[test]
+fn keys_and_values_that_are_split_into_heads_get_no_bias() {
+    let node = node("com.microsoft.MultiHeadAttention q k k b -> y").set("num_heads", int(2));
+    let keys = floats(&[1, 2, 2, 1], &[1.0, 2.0, 3.0, 4.0]);
+    let inputs =
+        [("q", floats(&[1, 1, 2], &[0.0; 2])), ("k", keys), ("b", floats(&[6], &[0.0, 99.0, 5.0, 5.0, 7.0, 7.0]))];
+    assert_gives(&model(graph("q k b", [node], "y")), &inputs, &[floats(&[1, 1, 2], &[1.5, 4.0])]);
+}
+
+#[test]
 fn a_table_of_nibbles_is_read_for_its_gather_alone() {
     let gather = |line: &str| node(&format!("com.microsoft.GatherBlockQuantized {line}"));
     let with_table = |nodes: Vec<Message>, data_type| {
@@ -93,6 +103,10 @@ fn a_table_of_nibbles_is_read_for_its_gather_alone() {
     assert_fails(try_run(&signed, &[("i", vec![2i64].into())]), "holds 2 at position 0");
     let unsigned = model(with_table(vec![gather("t i s z -> y")], 21).1);
     assert_gives(&unsigned, &picks, &[floats(&[2, 2], &[8.0, 24.0, 0.0, 1.0])]);
-    assert_refused(&model(with_table(vec![gather("t i s -> y")], 21).0), "the type uint4");
+    let from_zero = model(with_table(vec![gather("t i s -> y")], 21).0);
+    assert_gives(&from_zero, &picks, &[floats(&[2, 2], &[14.0, 30.0, 1.0, 2.0])]);
+    let odd = graph("i", [gather("t i s -> y")], "y").with(5, tensor("t", 22, &[2, 3]).with(9, [0x21, 0xf7, 0x43]));
+    let odd = model(odd.weight("s", floats(&[2, 1], &[1.0, 2.0])));
+    assert_gives(&odd, &picks, &[floats(&[2, 3], &[-2.0, 6.0, 8.0, 1.0, 2.0, 7.0])]);
     assert_refused(&model(with_table(vec![gather("t i s -> y"), node("Identity t -> u")], 22).0), "the type int4");
 }

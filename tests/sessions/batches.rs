@@ -1,6 +1,7 @@
 //! Sessions share runs where rows stay apart, and each gets the answers that it gets alone.
 
 use futures_util::future::join_all;
+use ringmail::testing::Fault;
 use ringmail::{Batching, Device, Engine, ErrorKind, Graph, Net, State, Tensor};
 
 use crate::kit::*;
@@ -111,4 +112,29 @@ fn the_proof_goes_by_the_weights_that_the_sessions_keep() {
     assert_eq!(runs_for(&old), 2);
     net.workspace().swap().set("usual", Tensor::scalar(8_000i64)).wait().unwrap();
     assert_eq!([runs_for(&new), runs_for(&old), runs_for(&new)], [1, 2, 1]);
+}
+
+#[test]
+fn state_that_shares_runs_on_a_gpu_stays_there() {
+    let mut g = Graph::new();
+    g.op("Add").inputs(["total", "x"]).output("next");
+    g.op("Relu").input("next").output("y");
+    let first = State::replaced("next", "total").row_axis(1).first(Tensor::new([2, 1, 1], vec![0f32, 100.0]).unwrap());
+    let engine = simulation(1).fault(Fault::fail_launch(gpu(0)).in_reads()).build().unwrap();
+    let batching = Batching::new(8, ms(1)).row_axis("x", 1).row_axis("y", 1);
+    let (load, runs) = counted(engine.load(g).outputs(["y"]).session_state(first).place(gpu(0)).batching(batching));
+    let net = load.wait().unwrap();
+    let sessions = [(); 4].map(|()| net.session().unwrap());
+    // They meet in the same order, in another, with a newcomer, and alone.
+    for members in [&[0, 1, 2][..], &[0, 1, 2], &[2, 0], &[1, 3, 2], &[3]] {
+        let step = async |&member: &usize| {
+            let (session, x) = (&sessions[member], member as f32 + 1.0);
+            let outputs = session.run().input("x", Tensor::new([2, 1, 1], vec![x; 2]).unwrap()).await.unwrap();
+            let total = x * session.steps() as f32;
+            assert_eq!(outputs.tensor("y").unwrap().as_slice::<f32>().unwrap(), [total, 100.0 + total]);
+        };
+        finish(&engine, join_all(members.iter().map(step)));
+    }
+    assert_eq!(runs(), 5);
+    assert_fails(sessions[0].state("total"), "the copy failed");
 }

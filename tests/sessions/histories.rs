@@ -14,7 +14,7 @@ use rand_pcg::Pcg64Mcg;
 use ringmail::testing::{Fault, Sim};
 use ringmail::{Batching, CancelToken, Device, Engine, ErrorKind, Net, Outputs, Priority, Run};
 
-use crate::decoders::*;
+use crate::decoder::*;
 use crate::kit::*;
 use crate::nets::*;
 use crate::support::*;
@@ -218,8 +218,9 @@ fn in_any_histories_each_decoder_gets_what_it_gets_alone_and_no_page_is_left() {
     for seed in seeds().filter(|seed| seed % 4 == 0) {
         let scenario = async |engine: Engine| {
             let mut random = Pcg64Mcg::seed_from_u64(seed);
-            let dialect = *[Dialect::Traced, Dialect::Standard, Dialect::Grouped].choose(&mut random).unwrap();
+            let dialect = *USUAL.choose(&mut random).unwrap();
             let mut load = decoder(&engine, dialect).pages(random.random_range(2..30) * PAGE_BYTES);
+            load = load.place(*[Device::CPU, gpu(0)].choose(&mut random).unwrap());
             if random.random_bool(0.8) {
                 load = load.batching(ragged()).max_runs(random.random_range(1..3));
             }
@@ -231,7 +232,7 @@ fn in_any_histories_each_decoder_gets_what_it_gets_alone_and_no_page_is_left() {
             assert_eq!((engine.runs_in_flight(), engine.runs_queued(), net.page_bytes()), (0, 0, 0));
             Ok(())
         };
-        let sim = Sim::gpus(0).seeds([seed]).compare(false).op_cost("MatMul", Duration::from_micros(300));
+        let sim = Sim::gpus(1).seeds([seed]).compare(false).op_cost("MatMul", Duration::from_micros(300));
         sim.explore(scenario).unwrap();
     }
     println!("{endings:?}");

@@ -1,6 +1,8 @@
 //! Sessions, through the public API.
 
 mod batches;
+#[path = "../support/decoder.rs"]
+mod decoder;
 mod decoders;
 mod files;
 mod histories;

@@ -127,7 +127,7 @@ impl LoadedNet {
         }
         let frame = binding.frame()?;
         let ticket = self.services().traffic().note_started(control, is_accepted || waiting.is_some())?;
-        drop((waiting, request.session.take()));
+        drop((waiting, request.session.as_mut().map(|session| (session.step.take(), session.accepted.take()))));
         let granted = Granted { admitted: Admitted { ticket, permits }, binding, frame, assignment, asked };
         Ok(self.start(control, request, granted, may_join, audited))
     }
@@ -180,6 +180,7 @@ impl LoadedNet {
             timing: request.timing,
             callbacks: Mutex::new(request.callbacks),
             remote: assignment.map(|assignment| assignment.hooks),
+            pages: request.session.and_then(|session| session.gpu_pages),
         };
         let (control, inputs) = (control.clone(), request.inputs);
         root.start(&self.context, Launch { control, admitted, frame, inputs, params, asked, may_join });

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ringmail_devices::{HostName, Value};
+use ringmail_devices::{HostName, PageBudget, Value};
 
 use crate::admission::forecast::RunTiming;
 use crate::admission::permits::Reservation;
@@ -72,6 +72,8 @@ pub struct SessionRequest {
     pub binding: Option<Arc<Binding>>,
     /// It is there if the request has waited for its session's turn.
     pub accepted: Option<Waiting>,
+    /// The budget of the state that is kept in pages on GPUs, if any is.
+    pub gpu_pages: Option<Arc<PageBudget>>,
 }
 
 impl RunRequest {

@@ -6,8 +6,14 @@ use super::LoadedNet;
 use super::request::RunRequest;
 use crate::admission::permits::Queueing;
 use crate::control::decision::Control;
+use crate::state::binding::Binding;
 
 impl LoadedNet {
+    /// Whether a session that began now would get this binding.
+    pub fn is_current(&self, binding: &Binding) -> bool {
+        self.context.bindings().at_hand().is_some_and(|current| current.id() == binding.id())
+    }
+
     /// If the request is a session's, waits for its turn and gives it the session's state and binding.
     ///
     /// The turn ends just before the caller is answered. A failed run need not drain first, as it only reads the state.
@@ -30,7 +36,7 @@ impl LoadedNet {
         if state.binding.is_none() {
             state.binding = Some(self.binding().await?);
         }
-        session.binding = state.binding.clone();
+        (session.binding, session.gpu_pages) = (state.binding.clone(), step.gpu_pages());
         control.before_answer(move |answer| {
             let committed = answer.as_ref().map_or(Ok(()), |finished| step.commit(&state, &finished.outputs));
             if let Err(failure) = committed {

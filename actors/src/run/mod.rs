@@ -103,6 +103,11 @@ impl Run {
         &self.program
     }
 
+    /// The budget of the pages that it keeps on GPUs, if it keeps any. A nested run never meets one.
+    pub fn page_budget(&self) -> Option<&Arc<ringmail_devices::PageBudget>> {
+        if let Role::Root(root) = &self.role { root.pages.as_ref() } else { None }
+    }
+
     /// The binding of its root run.
     pub fn binding(&self) -> &Arc<Binding> {
         &self.root().binding

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use ringmail_devices::pool::Tier;
-use ringmail_devices::{ErrorKind, Failure, Value, ValueInternals, contain};
+use ringmail_devices::{ErrorKind, Failure, PageBudget, Value, ValueInternals, contain};
 use ringmail_graph::plan::StateWrite;
 use ringmail_graph::plan::hosts::PartLinks;
 
@@ -45,6 +45,8 @@ pub(crate) struct Root {
     pub timing: Option<Arc<RunTiming>>,
     pub callbacks: Mutex<Vec<Option<Callback>>>,
     pub remote: Option<Arc<dyn RemoteHooks>>,
+    /// It is there if the run is of sessions that keep pages on a GPU.
+    pub pages: Option<Arc<PageBudget>>,
 }
 
 /// What else it takes to start one.

@@ -14,7 +14,7 @@ use tokio::sync::oneshot;
 
 use super::binding::Binding;
 use super::entry::{Entry, Table};
-use super::gpus::{Gpus, list_sources};
+use super::gpus::{Gpus, list_paging_sources, list_sources};
 use super::loaded_plan::{LoadedPlan, PlanSettings};
 use super::workspace::Workspace;
 use crate::control::shut_down;
@@ -277,9 +277,13 @@ async fn compile(services: &Arc<Services>, gpus: &dyn Gpus, plan: &Arc<Plan>) ->
         return Ok(());
     }
     let (program, kernels) = (plan.program.clone(), services.config().registry.gpu_kernels().clone());
+    let may_page = !plan.paged_on_gpus.is_empty();
     let list = move |_: &dyn Host| {
         let mut sources = BTreeMap::new();
         list_sources(&program, &kernels, &mut sources);
+        if may_page {
+            list_paging_sources(&kernels, &mut sources);
+        }
         sources
     };
     let sources = services.on_worker(list).await?;

@@ -7,6 +7,7 @@ use ringmail_devices::{Device, Fence};
 use ringmail_graph::program::{Program, StepAction};
 use ringmail_graph::stack::deeper;
 use ringmail_ops::GpuKernels;
+use ringmail_ops::builtin::planned::FromPages;
 
 use super::entry::Named;
 
@@ -51,5 +52,12 @@ pub(super) fn list_sources(program: &Program, kernels: &GpuKernels, sources: &mu
         };
         add(needed, &**details.fusion.as_ref().map_or(op, |fusion| &fusion.op));
         details.fusion.iter().flat_map(|fusion| &fusion.members).for_each(|member| add(spare, &*member.op));
+    }
+}
+
+/// Adds the source of the kernels that fill pages and read them, for each GPU that has a kernel.
+pub(super) fn list_paging_sources(kernels: &GpuKernels, sources: &mut BTreeMap<Device, KernelSources>) {
+    for KernelSources { needed, .. } in sources.values_mut() {
+        needed.extend(kernels.sources(&FromPages).into_iter().map(Arc::from));
     }
 }

@@ -25,8 +25,10 @@ pub struct Pair {
     pub is_set_once: bool,
     /// The axis along which runs append to it, if they do.
     pub grows_along: Option<usize>,
-    /// The budget of its pages, if it is kept in any.
+    /// The budget of its pages, if it is kept in any on the host.
     pub pages: Option<Arc<PageBudget>>,
+    /// The same on a GPU, where it is the runs that put it in pages.
+    pub gpu_pages: Option<Arc<PageBudget>>,
 }
 
 /// What a session holds between two runs.
@@ -72,6 +74,16 @@ pub struct Claim {
 }
 
 impl Pair {
+    /// Whether it belongs in pages, on any device.
+    pub fn is_paged(&self) -> bool {
+        self.pages.is_some() || self.gpu_pages.is_some()
+    }
+
+    /// The budget that those of these pairs share which are in pages on a GPU.
+    pub fn gpu_pages(pairs: &[Pair]) -> Option<Arc<PageBudget>> {
+        pairs.iter().find_map(|pair| pair.gpu_pages.clone())
+    }
+
     /// Checks a value, and gives it as a session keeps it. That copies one which belongs in pages and is not in them.
     pub fn keep(&self, value: &Value) -> Result<Value, Failure> {
         self.check(value)?;
@@ -120,6 +132,10 @@ impl Step {
     /// No other session has it while this one lasts.
     pub fn session_id(&self) -> usize {
         Arc::as_ptr(&self.session).addr()
+    }
+
+    pub(crate) fn gpu_pages(&self) -> Option<Arc<PageBudget>> {
+        Pair::gpu_pages(&self.session.pairs)
     }
 
     /// Its one permit is the turn to run.

@@ -10,7 +10,7 @@ use super::graphs::Node;
 use super::memory::Allocation;
 use super::pinned::Pinned;
 use super::session::Session;
-use ringmail_devices::{ErrorKind, Failure, Stream, Tensor, TensorInternals};
+use ringmail_devices::{ErrorKind, Failure, Piece, Stream, Tensor, TensorInternals};
 
 /// How copies come from another card.
 pub(super) enum Route {
@@ -99,6 +99,25 @@ impl Session {
         lane.keep((ready, landed.inspect_err(|_| drop(helper.spin()))?));
         // SAFETY: the target is new, and as large.
         unsafe { self.upload_staged(stream, to, download.staging, bytes) }
+    }
+
+    /// Queues copies from tensors on this card into `target`, which is new.
+    pub fn copy_pieces(
+        &mut self,
+        stream: Stream,
+        sources: &[Tensor],
+        pieces: &[Piece],
+        target: &Tensor,
+    ) -> Result<(), Failure> {
+        let (_entered, raw) = (self.resources.card.enter()?, self.lanes[stream].stream.raw());
+        for Piece { source, from, to } in pieces {
+            assert!(from.end <= sources[*source].byte_len() && to + from.len() <= target.byte_len());
+            let (start, to) =
+                (self.address(&sources[*source])? + from.start as u64, self.address(target)? + *to as u64);
+            // SAFETY: the piece lies within both tensors. The target is new, and the actor holds the source.
+            unsafe { call!(driver::cuMemcpyDtoDAsync_v2(to, start, from.len(), raw)) }?;
+        }
+        Ok(())
     }
 
     /// Queues a copy to the host. The result must be handed to the lane.

@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use ringmail_devices::queue::DevicePtr;
 use ringmail_devices::{
-    Accelerator, BufferPool, CallCounts, Clock, DType, Device, Failure, Fence, Health, Inspection, Kernel, Origin,
-    Recording, Stream, Tensor, TensorInternals, Value,
+    Accelerator, BufferPool, CallCounts, Clock, DType, Device, Failure, Fence, GpuPage, Health, Inspection, Kernel,
+    Origin, Piece, Recording, Stream, Tensor, TensorInternals, Value,
 };
 
 use super::card::{Card, CardInfo};
@@ -179,6 +179,21 @@ impl Accelerator for CudaGpu {
         self.session(stream)?.tensors_together(stream, dtype, shape, count)
     }
 
+    fn alloc_page(
+        &mut self,
+        stream: Stream,
+        origin: Arc<dyn Origin>,
+        shape: [usize; 3],
+        start: Option<(&Tensor, usize)>,
+    ) -> Result<GpuPage, Failure> {
+        let floats = self.alloc(stream, DType::F32, &shape)?;
+        if let Some((old, len)) = start {
+            let piece = Piece { source: 0, from: 0..len * size_of::<f32>(), to: 0 };
+            self.copy_pieces(stream, origin, std::slice::from_ref(old), vec![piece], &floats)?;
+        }
+        Ok(GpuPage { address: self.session(stream)?.address(&floats)?, floats })
+    }
+
     fn wait(&mut self, stream: Stream, fence: &Fence) {
         if let Ok(session) = self.session(stream) {
             session.lanes[stream].wait(fence);
@@ -203,6 +218,18 @@ impl Accelerator for CudaGpu {
         target: &Tensor,
     ) -> Result<(), Failure> {
         self.queue(stream, |session| session.timed(stream, &origin, |session| session.copy_in(stream, source, target)))
+    }
+
+    fn copy_pieces(
+        &mut self,
+        stream: Stream,
+        origin: Arc<dyn Origin>,
+        sources: &[Tensor],
+        pieces: Vec<Piece>,
+        target: &Tensor,
+    ) -> Result<(), Failure> {
+        let copy = |session: &mut Session| session.copy_pieces(stream, sources, &pieces, target);
+        self.queue(stream, |session| session.timed(stream, &origin, copy))
     }
 
     fn copy_out(

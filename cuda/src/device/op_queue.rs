@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use ringmail_devices::queue::{
     Convolution, DevicePtr, Epilogue, Explain, Gemm, KernelCall, KernelCallInternals, Queue,
 };
-use ringmail_devices::{Failure, Fence, Kernel, Origin, Stream, Tensor};
+use ringmail_devices::{Failure, Fence, Kernel, Origin, PageTable, Stream, Tensor};
 
 use super::card::{Card, Entered};
 use super::commands::{Command, Launch, Libraries};
@@ -140,6 +140,8 @@ impl Queue for OpQueue<'_> {
     fn address(&self, tensor: &Tensor) -> Option<DevicePtr> {
         if tensor.is_empty() {
             Some(DevicePtr::default())
+        } else if let Some(PageTable { words, offset, .. }) = PageTable::of(tensor) {
+            Some(self.address(words)?.byte_add(offset * size_of::<u64>()))
         } else {
             self.session.address(tensor).ok().map(DevicePtr::new)
         }

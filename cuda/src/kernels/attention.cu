@@ -18,17 +18,26 @@ struct Strided {
     }
 };
 
-// Keys or values. `joined` is null, or gets the past ones followed by the fresh ones.
+// Some of the keys or values. If they are in pages, their strides say only which axes broadcast.
+struct Stored {
+    Strided whole;
+    Table pages;
+};
+
+// Keys or values. `joined` is null, or gets the past ones followed by the fresh ones. If `past` is in pages, they are those of
+// `joined` too.
 struct Sequence {
-    Strided past, fresh, joined;
+    Stored past, fresh, joined;
     i64 past_rows, batches, heads, rows, len;
 
     // It gives zeros beyond the last row and the last column.
     __device__ Floats read(i64 batch, i64 head, i64 row, i64 column) const {
         const bool is_past = row < past_rows;
-        const Strided& part = is_past ? past : fresh;
-        const float* first = part.at<float>(batch, head, is_past ? row : row - past_rows, column);
-        return load_four(first, row < rows ? len - column : 0, part.by_column);
+        const Stored& part = is_past ? past : fresh;
+        const i64 own = is_past ? row : row - past_rows, count = row < rows ? len - column : 0;
+        if (!part.pages.stride) return load_four(part.whole.at<float>(batch, head, own, column), count, part.whole.by_column);
+        const float* features = part.pages.find(part.whole.by_batch ? batch : 0, part.whole.by_head ? head : 0, own, heads, len);
+        return features ? load_four(features + column, count) : Floats{};
     }
 };
 
@@ -56,7 +65,7 @@ struct Problem {
     Sequence keys, values;
     // Which keys a query sees. `lengths` may be null, and a reach that is negative has no limit.
     const i64* lengths;
-    i64 covered, past, backwards, forwards;
+    i64 covered, past, pads_queries, backwards, forwards;
     // The first `factors` steps scale the queries, and the others change the scores.
     i64 factors, step_count;
     Step steps[MOST_STEPS];
@@ -74,6 +83,7 @@ __device__ __forceinline__ Span visible_keys(const Problem& p, i64 batch, i64 qu
     const i64 far = 1ll << 60;
     i64 length = p.lengths ? larger(p.lengths[batch], 0ll) : p.past + p.queries, ahead = query - p.queries;
     i64 end = p.lengths ? smaller(p.covered, length) : p.covered;
+    if (p.pads_queries) length = larger(length, p.queries);
     if (p.forwards >= 0) end = larger(smaller(end, smaller(length, far) + ahead + smaller(p.forwards, far) + 1), 0ll);
     i64 start = p.backwards < 0 ? 0 : larger(length - p.backwards, -far) + ahead;
     return {smaller(larger(start, 0ll), end), end};
@@ -228,13 +238,18 @@ __device__ __forceinline__ void give(const Problem& p, const Item& item, i64 que
 
 // No block reads what this writes, so it needs no kernel of its own. The last blocks, which have no queries, go first.
 __device__ __forceinline__ void join_to_past(const Sequence& all) {
-    if (!all.joined.start) return;
-    i64 fours = groups_of(all.len, 4);
+    const Strided& whole = all.joined.whole;
+    if (!whole.start) return;
+    const i64 fours = groups_of(all.len, 4), kept = all.past.pages.stride ? all.past_rows : 0, rows = all.rows - kept;
     const i64 first = (i64)(gridDim.x - 1 - blockIdx.x) * blockDim.x + threadIdx.x, threads = (i64)gridDim.x * blockDim.x;
-    ROLLED_FOR(i64 i = first; i < all.batches * all.heads * all.rows * fours; i += threads) {
-        i64 batch = i, column = 4 * pop(batch, fours), row = pop(batch, all.rows), head = pop(batch, all.heads);
-        float* to = all.joined.at<float>(batch, head, row, column);
-        store_four(to, all.read(batch, head, row, column), all.len - column, all.joined.by_column);
+    ROLLED_FOR(i64 i = first; i < all.batches * all.heads * rows * fours; i += threads) {
+        i64 batch = i, column = 4 * pop(batch, fours), row = kept + pop(batch, rows), head = pop(batch, all.heads);
+        const Floats four = all.read(batch, head, row, column);
+        if (!all.joined.pages.stride) {
+            store_four(whole.at<float>(batch, head, row, column), four, all.len - column, whole.by_column);
+        } else if (float* features = all.joined.pages.find_fresh(batch, head, row, all.heads, all.len)) {
+            store_four(features + column, four, all.len - column);
+        }
     }
 }
 

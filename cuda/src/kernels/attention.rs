@@ -1,13 +1,15 @@
 //! Attention that never writes out its scores.
 
+use ringmail_devices::PageTable;
 use ringmail_devices::queue::DevicePtr;
 use smallvec::SmallVec;
 
 use super::launch::{Grid, NULL, Operands, launch, source};
+use super::pages::table_arg;
 use ringmail_ops::builtin::nn::attention_plan::{AttentionPlan, Factor, Sequence, Stage, Step, Strided, Window};
 use ringmail_ops::{GpuContext, OpError, OpResult};
 
-pub(crate) const SOURCE: &str = source!("attention.cu");
+pub(crate) const SOURCE: &str = source!("pages.cuh", "attention.cu");
 
 // These follow attention.cu.
 /// How many factors and steps there may be, together with the plan's own scale.
@@ -17,7 +19,7 @@ const KEY_GRAIN: usize = 128;
 const TILE_THREADS: usize = 256;
 const ROW_THREADS: usize = 512;
 const STEP_WORDS: usize = 8;
-type Problem = [u64; 65 + MOST_STEPS * STEP_WORDS];
+type Problem = [u64; 84 + MOST_STEPS * STEP_WORDS];
 
 /// Up to this many queries each get blocks of their own, as a tile would be mostly empty.
 const FEW_QUERIES: usize = 4;
@@ -95,9 +97,16 @@ impl Words<'_, '_> {
     }
 
     fn sequence(&mut self, &Sequence { fresh, past, joined, dims }: &Sequence) -> OpResult {
-        self.input(past.map(|(past, _)| past))?;
-        self.input(Some(fresh))?;
+        for part in [past.map(|(past, _)| past), Some(fresh)] {
+            self.input(part)?;
+            let table =
+                |part: Strided| OpResult::Ok(table_arg(self.cx.input(part.input)?, self.cx.input_ptr(part.input)?));
+            self.words.extend(part.map_or(Ok([0; 3]), table)?);
+        }
         self.output(joined)?;
+        let output = joined.map(|(index, _)| index).filter(|&index| index < self.cx.output_count());
+        let table = |index| OpResult::Ok(table_arg(self.cx.output(index)?, self.cx.output_ptr(index)?));
+        self.words.extend(output.map_or(Ok([0; 3]), table)?);
         self.sizes(&[past.map_or(0, |(_, rows)| rows)]);
         self.sizes(&dims);
         Ok(())
@@ -145,9 +154,15 @@ fn problem(
     words.input(Some(plan.query))?;
     words.output(Some((0, [by_batch, by_head, by_query, 1])))?;
     sequences.iter().try_for_each(|sequence| words.sequence(sequence))?;
-    let window = plan.window.unwrap_or(Window { covered: plan.keys, past: 0, lengths: None, reach: [None; 2] });
+    let window = plan.window.unwrap_or(Window {
+        covered: plan.keys,
+        past: 0,
+        lengths: None,
+        reach: [None; 2],
+        pads_queries: false,
+    });
     words.pointer(window.lengths)?;
-    words.sizes(&[window.covered, window.past]);
+    words.sizes(&[window.covered, window.past, window.pads_queries.into()]);
     words.words.extend(window.reach.map(|reach| reach.unwrap_or(-1).cast_unsigned()));
     words.steps(plan)?;
     words.sizes(&[cut.parts, cut.part_len]);
@@ -166,9 +181,13 @@ pub(crate) fn attend(
     let problem = problem(cx, plan, sequences, &cut, partial)?;
 
     // Further blocks join the keys and values to their pasts.
-    let joined = sequences.iter().filter_map(|sequence| cx.output(sequence.joined?.0).ok());
+    let copied = |&Sequence { past, joined, dims: [.., rows, _], .. }: &Sequence| {
+        let all = cx.output(joined?.0).ok()?.len();
+        let in_pages = past.filter(|(past, _)| cx.input(past.input).is_ok_and(|it| PageTable::of(it).is_some()));
+        Some(all - in_pages.map_or(0, |(_, past)| all / rows * past))
+    };
     let threads = if cut.rows == 1 { ROW_THREADS } else { TILE_THREADS };
-    let copiers = joined.map(|all| all.len().div_ceil(4 * threads)).max().unwrap_or(0);
+    let copiers = sequences.iter().filter_map(copied).map(|len| len.div_ceil(4 * threads)).max().unwrap_or(0);
     let grid = Grid::blocks(cut.blocks + copiers, threads);
     match cut.rows {
         1 => launch!(cx, grid, attend_by_1(problem)),

@@ -22,6 +22,7 @@ pub(crate) mod lookup;
 pub(crate) mod margins;
 pub(crate) mod movement;
 pub(crate) mod neighbours;
+pub(crate) mod pages;
 pub(crate) mod pairwise;
 pub(crate) mod places;
 pub(crate) mod pointwise;

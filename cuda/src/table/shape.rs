@@ -13,10 +13,13 @@ use ringmail_ops::builtin::shape::slices::{Slice, Split, parts_along};
 use ringmail_ops::builtin::shape::transpose::{ChannelShuffle, Transpose};
 use ringmail_ops::cpu::elementwise::strided::Strided;
 
-use crate::kernels::{arithmetic, cast, lookup, movement, reduce};
+use crate::kernels::{arithmetic, cast, lookup, movement, pages, reduce};
 
 pub(super) fn register(kernels: &mut GpuKernels) {
     kernels.add(&[movement::SOURCE], |op: &Concat, cx| {
+        if pages::has_paged_output(cx) {
+            return pages::concat(cx);
+        }
         let (axis, shape) = op.plan(cx)?;
         movement::join_inputs(cx, shape[..axis].iter().product())
     });

@@ -4,12 +4,14 @@ use std::sync::Arc;
 
 use ringmail_ops::builtin::fused::elementwise::Elementwise;
 use ringmail_ops::builtin::fused::norm::Norm;
+use ringmail_ops::builtin::nn::cache::{AppendToCache, ENDS, PAST};
+use ringmail_ops::builtin::planned::FromPages;
 use ringmail_ops::builtin::{Gated, Gelu, fused, nn};
 use ringmail_ops::lowering::{Lowered, Lowering};
 use ringmail_ops::{GpuKernels, Op};
 
 use crate::kernels::program::Program;
-use crate::kernels::{attention, cache, rotary, rows, unary};
+use crate::kernels::{attention, cache, pages, rotary, rows, unary};
 
 /// The output of `Attention` that gets the scores.
 const SCORES: usize = 3;
@@ -26,7 +28,11 @@ pub(super) fn register(kernels: &mut GpuKernels) {
         let outputs = cx.output_count();
         attention::attend(cx, &op.plan_in_place(cx, outputs)?, (outputs > SCORES).then_some((SCORES, op.stage)))
     });
-    kernels.add(&[cache::SOURCE], |op: &nn::cache::AppendToCache, cx| cache::append(cx, op.plan(cx)?));
+    kernels.add(&[cache::SOURCE], |op: &AppendToCache, cx| match pages::has_paged_output(cx) {
+        true => pages::append(cx, op.plan(cx)?, [0, PAST], Some(ENDS)),
+        false => cache::append(cx, op.plan(cx)?),
+    });
+    kernels.add(&[pages::SOURCE], |_: &FromPages, cx| pages::read(cx));
 
     kernels.add_fusion(|op: &Norm, cx| Some(with_same_inputs(*op, cx)));
     kernels.add(&[rows::SOURCE], |op: &Norm, cx| {

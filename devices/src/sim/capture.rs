@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use super::SimulatedGpu;
 use super::memory::{Cell, Form, Operand};
+use super::pages::Listing;
 use super::streams::Command;
 use crate::{Accelerator, Failure, Origin, Position, Recording, Stream, Tensor, TensorInternals, Value};
 
@@ -15,6 +16,8 @@ enum Slot {
     /// The buffer with this number, which each replay has anew.
     Own(usize, Form),
     Older(Operand),
+    /// With the words of its table.
+    Paged(Box<Slot>, Listing),
 }
 
 enum Work {
@@ -40,6 +43,9 @@ impl Capture {
     }
 
     fn slot(&mut self, operand: Operand) -> Slot {
+        if let Operand::Paged(paged) = operand {
+            return Slot::Paged(Box::new(self.slot(paged.0)), paged.1);
+        }
         let Operand::Device(cell, form) = &operand else { return Slot::Older(operand) };
         let Some(&number) = self.numbers.get(&Arc::as_ptr(cell).addr()) else { return Slot::Older(operand) };
         self.buffers[number].1 = self.work.len();
@@ -95,6 +101,7 @@ impl Replay<'_> {
         match slot {
             Slot::Own(number, form) => Ok(Operand::of_tensor(&self.tensor(*number, form)?)),
             Slot::Older(operand) => Ok(operand.clone()),
+            Slot::Paged(words, listing) => Ok(Operand::Paged(Box::new((self.operand(words)?, listing.clone())))),
         }
     }
 
@@ -118,7 +125,7 @@ impl Replay<'_> {
         let (source, form) = match slot {
             Slot::Own(number, form) => return self.tensor(*number, form),
             Slot::Older(source @ Operand::Device(_, form)) => (source.clone(), form),
-            Slot::Older(Operand::Host(_)) => unreachable!("the outputs are on the device"),
+            Slot::Older(_) | Slot::Paged(..) => unreachable!("the outputs are on the device, in one piece"),
         };
         let copy = self.gpu.alloc(self.stream, form.dtype, &form.shape)?.with_layout(form.layout);
         let target = Operand::of_tensor(&copy);

@@ -5,6 +5,7 @@
 mod capture;
 mod fault;
 mod memory;
+mod pages;
 mod profile;
 mod streams;
 
@@ -16,15 +17,15 @@ use capture::{Capture, Recorded};
 pub use fault::Fault;
 use fault::FaultKind;
 pub use memory::MemoryUse;
-use memory::Operand;
+use memory::{Form, Operand};
 pub use profile::GpuProfile;
 use smallvec::SmallVec;
 use streams::{Command, Effect, Hardware, Unit, Work};
 
 use crate::accelerator::Inspection;
 use crate::{
-    Accelerator, CallCounts, Clock, DType, Device, ErrorKind, Failure, Fence, Health, Kernel, Origin, Recording,
-    Stream, Tensor, TensorInternals, Value,
+    Accelerator, CallCounts, Clock, Cost, DType, Device, ErrorKind, Failure, Fence, GpuPage, Health, Kernel, Origin,
+    Piece, Recording, Stream, Tensor, TensorErrorInternals, TensorInternals, Value,
 };
 
 /// One simulated GPU.
@@ -90,16 +91,20 @@ impl SimulatedGpu {
         self.queue_work(stream, Unit::Compute, origin, move |now| {
             let locate = |failure| site.locate(failure);
             outputs.iter().flatten().try_for_each(Operand::reserve).map_err(locate)?;
-            let (results, cost) = site.run_twin(&read_all(&inputs, device).map_err(locate)?, now)?;
+            let (results, mut cost) = site.run_twin(&read_all(&inputs, device).map_err(locate)?, now)?;
             let mut written = SmallVec::<[(Operand, Tensor); 1]>::new();
             for (index, (output, result)) in outputs.into_iter().zip(results).enumerate() {
                 let Some(output) = output else { continue };
                 let result = output.accept(index, result).map_err(locate)?;
+                if let Operand::Paged(_) = output {
+                    // Only its new positions are written.
+                    cost.bytes = cost.bytes.saturating_sub(result.byte_len() as u64);
+                }
                 written.push((output, result));
             }
             let effect = move || {
                 // The inputs must last for as long as the kernel runs.
-                inputs.iter().try_for_each(|input| input.read(Some(device)).map(drop))?;
+                inputs.iter().try_for_each(|input| input.check(device))?;
                 written.into_iter().try_for_each(|(output, result)| output.write(result))
             };
             Ok((cost.duration(gflops, memory_gb_per_s), Box::new(effect)))
@@ -124,6 +129,29 @@ impl Accelerator for SimulatedGpu {
         self.memory.check_fits(tensor.byte_len(), 0)?;
         self.capture.iter_mut().for_each(|capture| capture.add_buffer(&tensor));
         Ok(tensor)
+    }
+
+    fn alloc_page(
+        &mut self,
+        stream: Stream,
+        origin: Arc<dyn Origin>,
+        shape: [usize; 3],
+        start: Option<(&Tensor, usize)>,
+    ) -> Result<GpuPage, Failure> {
+        let page = self.memory.allocate_page(&shape)?;
+        let (target, start) =
+            (Operand::of_tensor(&page.floats), start.map(|(old, len)| (Operand::of_tensor(old), len)));
+        let fill = move || {
+            // A kernel that reads a position before it is written gets a wrong answer.
+            let mut floats = vec![f32::NAN; shape.iter().product()];
+            if let Some((Operand::Device(old, _), len)) = start {
+                old.with_floats(|old| floats[..len].copy_from_slice(&old[..len]))?;
+            }
+            target.reserve().and_then(|()| target.write(Tensor::new(shape, floats).map_err(|it| it.into_failure())?))
+        };
+        self.hardware.queue(stream, Command::Call(Box::new(move || fill().map_err(|failure| origin.locate(failure)))));
+        self.hold(stream, vec![page.floats.clone().into()]);
+        Ok(page)
     }
 
     fn wait(&mut self, stream: Stream, fence: &Fence) {
@@ -182,6 +210,29 @@ impl Accelerator for SimulatedGpu {
         self.queue_work(stream, Unit::CopyIn, origin, move |_| {
             target.reserve().and_then(|()| source.read(None)).map_err(|failure| site.locate(failure))?;
             Ok((duration, Box::new(move || target.write(source.read_copy()?))))
+        })
+    }
+
+    fn copy_pieces(
+        &mut self,
+        stream: Stream,
+        origin: Arc<dyn Origin>,
+        sources: &[Tensor],
+        pieces: Vec<Piece>,
+        target: &Tensor,
+    ) -> Result<(), Failure> {
+        let GpuProfile { gflops, memory_gb_per_s, .. } = self.profile;
+        let duration =
+            Cost { bytes: 2 * target.byte_len() as u64, ..Cost::default() }.duration(gflops, memory_gb_per_s);
+        let (sources, form) = (Vec::from_iter(sources.iter().map(Operand::of_tensor)), Form::of(target));
+        let (target, site, device) = (Operand::of_tensor(target), origin.clone(), self.memory.device());
+        self.queue_work(stream, Unit::CopyIn, origin, move |_| {
+            target.reserve().map_err(|failure| site.locate(failure))?;
+            let effect = move || {
+                let sources = Vec::from_iter(read_all(&sources, device)?.iter().filter_map(Value::as_tensor).cloned());
+                target.write(Piece::join(&pieces, &sources, form.dtype, &form.shape)?)
+            };
+            Ok((duration, Box::new(effect)))
         })
     }
 

@@ -8,6 +8,7 @@
 mod dead;
 mod expansions;
 mod graph;
+mod masks;
 mod matching;
 mod patterns;
 mod recurrent;
@@ -45,6 +46,10 @@ pub(crate) fn simplify(ir: &mut Ir, net: &Net, facts: &mut Facts, symbols: &Symb
     expansions::move_down(ir, facts);
     slices::move_up(ir, facts, symbols, &mut sizes);
     sizes.finish(ir);
+    if masks::choose_before_slicing(ir, facts) {
+        repeats::share_repeated_work(ir, net, facts);
+        drop_dead_nodes(ir);
+    }
 }
 
 /// Puts fused ops in place of the nodes that match a pattern, and has weights packed.

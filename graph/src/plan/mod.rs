@@ -35,6 +35,7 @@ mod hoist;
 pub mod hosts;
 mod layout;
 mod lists;
+mod paging;
 mod place;
 mod placed;
 pub(crate) mod refine;
@@ -171,6 +172,8 @@ pub struct Plan {
     pub unused_inputs: Vec<Arc<str>>,
     /// The blobs that each run returns.
     pub outputs: Vec<Port>,
+    /// The slots of those that sessions can keep in pages on a GPU, in order.
+    pub paged_on_gpus: Vec<u32>,
     /// The blobs that a run can hand over early.
     pub early_outputs: Vec<Arc<str>>,
     /// The workspace blobs that runs read, in order of slot.

@@ -12,7 +12,7 @@ use ringmail_ops::{GpuKernels, OpErrorInternals, SchemaInternals};
 use super::boundary::Ports;
 use super::fold::{self, Folding};
 use super::refine::{Refiner, fill_empty_loops};
-use super::{Lists, Placement, Plan, Request, StateRead, StateWrite, Summary, bound, place, tasks};
+use super::{Lists, Placement, Plan, Request, StateRead, StateWrite, Summary, bound, paging, place, tasks};
 use crate::infer::{Facts, Inference, Premise, Weights};
 use crate::ir::{Ir, Node, Port};
 use crate::optimise::NearMiss;
@@ -188,6 +188,7 @@ impl PlacedNet {
         let plan = Plan {
             net_type,
             folded,
+            paged_on_gpus: paging::find(&built.program, [&ports.inputs, &outputs], &built.read_on_host, &request),
             inputs_on_host: ports.inputs.iter().map(|port| built.read_on_host[port.slot as usize]).collect(),
             inputs: ports.inputs,
             unused_inputs: ports.unused_inputs,

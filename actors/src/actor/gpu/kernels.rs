@@ -13,6 +13,7 @@ use ringmail_ops::traits::Kind;
 use ringmail_ops::{OpError, OpErrorInternals, OpResult, PlannedOutput, Schema, SchemaInternals, mix_seed};
 use smallvec::SmallVec;
 
+use super::pages::in_pages;
 use super::queued_step::{Part, QueuedStep};
 
 /// Only tensors of numbers have device memory. Anything else is handed to a GPU's ops as it is.
@@ -25,11 +26,17 @@ pub(super) struct GpuStream<'a> {
     pub gpu: &'a mut dyn Accelerator,
     pub device: Device,
     pub stream: Stream,
+    /// Whether its work is being recorded.
+    pub is_capturing: bool,
 }
 
-type Planned = Vec<Option<PlannedOutput>>;
+pub(super) type Planned = Vec<Option<PlannedOutput>>;
 
-impl GpuStream<'_> {
+impl<'a> GpuStream<'a> {
+    pub fn new(gpu: &'a mut dyn Accelerator, device: Device, stream: Stream) -> GpuStream<'a> {
+        GpuStream { gpu, device, stream, is_capturing: false }
+    }
+
     pub fn hold(&mut self, values: Vec<Value>) {
         self.gpu.hold(self.stream, values);
     }
@@ -39,7 +46,10 @@ impl GpuStream<'_> {
         let details = &at.run.program().details[at.step as usize];
         let own_inputs = details.fusion.as_ref().map_or(inputs, |fusion| &inputs[..fusion.input_count]);
         match (self.plan_outputs(at, details.schema.as_deref(), own_inputs), &details.fusion) {
-            (Ok(planned), _) => self.queue_kernel(at, own_inputs, planned),
+            (Ok(planned), _) => match at.run.page_budget() {
+                Some(budget) => self.queue_kernel_on_pages(at, budget, own_inputs, planned),
+                None => self.queue_kernel(at, own_inputs, planned, &[]),
+            },
             (Err(error), Some(fusion)) if error.kind() == ErrorKind::Op => self.queue_expansion(at, fusion, inputs),
             (Err(error), _) => Err(at.explain(error)),
         }
@@ -68,7 +78,7 @@ impl GpuStream<'_> {
                 Ok(())
             });
             let planned = outputs.and_then(|()| self.plan_outputs(at, schema, &own).map_err(|error| at.explain(error)));
-            let outputs = planned.and_then(|planned| self.queue_kernel(at, &own, planned));
+            let outputs = planned.and_then(|planned| self.queue_kernel(at, &own, planned, &[]));
             self.hold([&own[..], outputs.as_deref().unwrap_or_default()].concat());
             results.extend(outputs?);
         }
@@ -80,10 +90,12 @@ impl GpuStream<'_> {
         let Some(tensor) = movable(&value) else { return Ok(value) };
         let converted = if tensor.device().is_cpu() {
             self.queue_copy_in(at.clone(), tensor)?.into()
+        } else if in_pages(&value).is_some() {
+            self.queue_from_pages(at, tensor)?
         } else if tensor.layout() == Layout::ChannelsLast {
             let (at, inputs) = (&QueuedStep::new(&at.run, at.step, Part::Conversion), std::slice::from_ref(&value));
             let planned = self.plan_outputs(at, None, inputs).map_err(|error| at.explain(error))?;
-            self.queue_kernel(at, inputs, planned)?.swap_remove(0)
+            self.queue_kernel(at, inputs, planned, &[])?.swap_remove(0)
         } else {
             return Ok(value);
         };
@@ -113,11 +125,13 @@ impl GpuStream<'_> {
         }
     }
 
-    fn queue_kernel(
+    /// `ready` has any outputs that need no memory of their own, with their indexes.
+    pub fn queue_kernel(
         &mut self,
         at: &Arc<QueuedStep>,
         inputs: &[Value],
         planned: Planned,
+        ready: &[(usize, Tensor)],
     ) -> Result<Vec<Value>, Failure> {
         let (mut outputs, mut computed) = (Vec::with_capacity(planned.len()), SmallVec::<[Option<Tensor>; 2]>::new());
         let mut together = match &planned[..] {
@@ -146,7 +160,10 @@ impl GpuStream<'_> {
                     return Err(at.explain(OpError::new("cannot make strings on a GPU")));
                 }
                 Some(PlannedOutput::Computed(dtype, shape, layout)) => {
-                    let tensor = together.next().map_or_else(|| self.gpu.alloc(self.stream, dtype, &shape), Ok);
+                    let ready = ready.iter().find(|(index, _)| *index == outputs.len()).map(|(_, it)| it.clone());
+                    let tensor = ready
+                        .or_else(|| together.next())
+                        .map_or_else(|| self.gpu.alloc(self.stream, dtype, &shape), Ok);
                     let tensor = tensor.map_err(|failure| at.locate(failure))?;
                     computed[outputs.len()].insert(tensor.with_layout(layout)).clone().into()
                 }

@@ -5,7 +5,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use ringmail_devices::{Device, ErrorKind, Failure, Fence, Origin, Stream, Tensor, Value};
+use ringmail_devices::{Device, ErrorKind, Failure, Fence, Origin, Stream, Tensor, TensorInternals, Value};
 use ringmail_graph::program::StepAction;
 use ringmail_ops::exec::contain_panic;
 
@@ -152,6 +152,9 @@ impl Launch {
         slot: u32,
         source: &mut Value,
     ) -> Result<Value, Failure> {
+        if let Some(joined) = source.as_tensor().map_or(Ok(None), |tensor| on.queue_join(at.clone(), tensor))? {
+            return Ok(joined.into());
+        }
         let entry = at.run.entry_of(slot);
         if let Some(entry) = entry {
             if let Some(resident) = entry.resident_on(on.device) {
@@ -173,13 +176,16 @@ fn queue_copy_out(on: &mut GpuStream<'_>, at: &Arc<QueuedStep>, source: &Value) 
     let Some(tensor) = source.as_tensor().filter(|_| !device_of(source).is_cpu()) else {
         return Ok(Some(vec![source.clone()]));
     };
+    let joined = on.queue_join(at.clone(), tensor)?;
     let receiver = at.clone();
     let deliver = Box::new(move |copy: Tensor| {
         let QueuedStep { run, step, .. } = &*receiver;
         // SAFETY: the step leaves its output to this copy, which is on the stream ahead of the task's fence.
         unsafe { run.frame().put_copied(run.program(), *step, copy.into()) };
     });
-    on.gpu.copy_out(on.stream, at.clone(), tensor, deliver).map(|()| None).map_err(|failure| at.locate(failure))
+    let queued = on.gpu.copy_out(on.stream, at.clone(), joined.as_ref().unwrap_or(tensor), deliver);
+    joined.into_iter().for_each(|joined| on.hold(vec![joined.into()]));
+    queued.map(|()| None).map_err(|failure| at.locate(failure))
 }
 
 fn queue_for_observers(on: &mut GpuStream<'_>, at: &Arc<QueuedStep>, work: Vec<Queued>) {
@@ -214,7 +220,10 @@ fn queue_check(on: &mut GpuStream<'_>, at: &Arc<QueuedStep>, inputs: &[Value], o
             true => check.after(*step, &values[..count], &values[count..], &host),
         })
     };
-    let values = [inputs, outputs.unwrap_or_default()].concat();
+    let mut values = [inputs, outputs.unwrap_or_default()].concat();
+    // Only built-in kernels reach state that is not in one piece.
+    let is_listed = |value: &&mut Value| value.as_tensor().is_some_and(|tensor| !tensor.is_in_one_piece());
+    values.iter_mut().filter(is_listed).for_each(|value| *value = Value::new(()));
     if !values.is_empty() {
         on.gpu.inspect(on.stream, at.clone(), &values, Box::new(check));
     }

@@ -4,6 +4,7 @@ mod backlog;
 pub(crate) mod fleet;
 mod kernels;
 mod launch;
+mod pages;
 mod queued_step;
 mod replay;
 mod streams;
@@ -214,7 +215,7 @@ impl GpuActor {
     /// Queues a task up to its next pause or its end, and adds the tasks that are then ready.
     fn advance(&mut self, mut launch: Launch, ready: &mut VecDeque<(u32, Fences)>) {
         let (device, stream, run) = (self.device, launch.stream, launch.run.clone());
-        let pause = launch.advance(&mut GpuStream { gpu: self.gpu.as_mut(), device, stream }, &mut self.replays);
+        let pause = launch.advance(&mut GpuStream::new(self.gpu.as_mut(), device, stream), &mut self.replays);
         let fence = self.fence(stream, std::mem::take(&mut launch.uploads));
         if let Some(pause) = pause {
             return fence.then(move |outcome| {
@@ -243,7 +244,7 @@ impl GpuActor {
 
     fn upload(&mut self, mut upload: Box<Upload>, mailbox: Mailbox<GpuMessage>) {
         let (device, stream) = (self.device, self.streams.for_weights());
-        let mut round = upload.advance(&mut GpuStream { gpu: self.gpu.as_mut(), device, stream });
+        let mut round = upload.advance(&mut GpuStream::new(self.gpu.as_mut(), device, stream));
         let fence = self.fence(stream, round.copies);
         if round.outcome.as_ref().is_err_and(|failure| failure.kind == ErrorKind::OutOfMemory) && !upload.has_made_room
         {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use ringmail_devices::{Cost, Failure, Origin, Position, Stream, TensorInternals, Value};
 use ringmail_graph::program::{Program, StepAction};
-use ringmail_ops::builtin::planned::ToStandard;
+use ringmail_ops::builtin::planned::{FromPages, ToStandard};
 use ringmail_ops::exec::{self, contain_panic};
 use ringmail_ops::{Host, Locate, Op, OpError, OpErrorInternals, SerialHost};
 
@@ -19,6 +19,8 @@ pub(super) enum Part {
     Member(u32),
     /// The conversion of an input of such an op to the standard layout.
     Conversion,
+    /// The copy of an input that is in pages.
+    FromPages,
 }
 
 /// One step of one run, as queued work knows it.
@@ -61,6 +63,7 @@ impl QueuedStep {
         let (program, step) = (self.run.program(), self.run.step(self.step));
         match (self.part, &program.details[self.step as usize].fusion, &step.action) {
             (Part::Conversion, ..) => (&ToStandard, 1),
+            (Part::FromPages, ..) => (&FromPages, 1),
             (Part::Member(member), Some(fusion), _) => (&*fusion.members[member as usize].op, 1),
             (_, Some(fusion), _) => (&*fusion.op, program.slots_of(step).1.len()),
             (_, None, StepAction::Op(op)) => (&**op, program.slots_of(step).1.len()),
@@ -74,7 +77,8 @@ impl Origin for QueuedStep {
         let part = match self.part {
             Part::Whole => 0,
             Part::Conversion => 1,
-            Part::Member(member) => 2 + member,
+            Part::FromPages => 2,
+            Part::Member(member) => 3 + member,
         };
         [self.step, part]
     }
@@ -83,7 +87,8 @@ impl Origin for QueuedStep {
         let part = match part {
             0 => Part::Whole,
             1 => Part::Conversion,
-            member => Part::Member(member - 2),
+            2 => Part::FromPages,
+            member => Part::Member(member - 3),
         };
         QueuedStep::new(&self.run, step, part)
     }

@@ -2,18 +2,21 @@
 //!
 //! The key has all that the steps' work follows from: the weights, the stream, the types and shapes of the inputs, and the
 //! elements of those on the host. A branch or a turn is a program of its own, with its own segments.
+//!
+//! Inputs in pages are not copied into a recording. It gets their tables, as one more input.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::{Arc, Weak};
 
 use ringmail_devices::{
-    DType, Device, ErrorKind, Failure, Recording, Stream, Tensor, TensorInternals, Value, ValueInternals,
+    DType, Device, ErrorKind, Failure, Origin, Paged, Recording, Stream, Tensor, TensorInternals, Value, ValueInternals,
 };
 use ringmail_graph::program::{Program, Segment, StepAction};
 use ringmail_ops::exec::contain_panic;
 use smallvec::SmallVec;
 
 use super::kernels::{GpuStream, movable};
+use super::pages::Tables;
 use super::queued_step::{Part, QueuedStep};
 use crate::frame::SegmentSlots;
 use crate::run::Run;
@@ -37,13 +40,34 @@ struct Key {
     program: usize,
     step: u32,
     stream: Stream,
+    keeps_pages: bool,
     inputs: SmallVec<[u8; 128]>,
+}
+
+/// Where a replay gets one of its segment's outputs.
+enum Output {
+    Same(Value),
+    /// The recording gives it.
+    Next,
+    /// It is the input in pages that has this number.
+    Past(usize),
+    /// It is that input with its new positions.
+    Grown(usize),
 }
 
 struct Recorded {
     recording: Box<dyn Recording>,
-    /// The segment's outputs, with `None` for each that the recording gives.
-    outputs: Vec<Option<Value>>,
+    outputs: Vec<Output>,
+    tables: Tables,
+    /// How many positions each input in pages gains.
+    growth: Vec<usize>,
+}
+
+/// The inputs that a replay must be given.
+#[derive(Default)]
+struct Given {
+    copied: Vec<Tensor>,
+    paged: Vec<Tensor>,
 }
 
 struct Known {
@@ -62,20 +86,21 @@ pub(super) struct Replays {
 }
 
 /// The key's part for the inputs, and those that a replay must be given. Gives `None` if one cannot be part of a key.
-fn describe(segment: &Segment, slots: &SegmentSlots<'_>, gpu: Device) -> Option<(SmallVec<[u8; 128]>, Vec<Tensor>)> {
-    let (mut key, mut given) = (SmallVec::new(), Vec::new());
+fn describe(segment: &Segment, slots: &SegmentSlots<'_>, gpu: Device) -> Option<(SmallVec<[u8; 128]>, Given)> {
+    let (mut key, mut given) = (SmallVec::new(), Given::default());
     for (input, value) in segment.inputs.iter().zip(slots.inputs()) {
         key.push(u8::from(value.is_set()));
         if !value.is_set() {
             continue;
         }
         let tensor = value.as_tensor().filter(|tensor| tensor.dtype() != DType::String)?;
-        key.extend([tensor.dtype() as u8, tensor.layout() as u8, u8::from(tensor.device() == gpu)]);
+        let is_paged = Paged::on_gpu(tensor).is_some();
+        key.extend([tensor.dtype() as u8, tensor.layout() as u8, u8::from(tensor.device() == gpu), is_paged.into()]);
         for number in [tensor.shape().len()].iter().chain(tensor.shape()) {
             key.extend_from_slice(&number.to_ne_bytes());
         }
         if input.reads_elements && tensor.device() == gpu {
-            given.push(tensor.clone());
+            if is_paged { &mut given.paged } else { &mut given.copied }.push(tensor.clone());
         } else if input.reads_elements {
             key.extend_from_slice(Some(tensor).filter(|it| it.byte_len() <= LARGEST_HOST_INPUT)?.as_bytes().ok()?);
         }
@@ -100,6 +125,7 @@ impl Replays {
             program,
             step: segment.steps.start,
             stream: on.stream,
+            keeps_pages: run.page_budget().is_some(),
             inputs,
         };
         self.lookups += 1;
@@ -110,14 +136,12 @@ impl Replays {
         }
         let Some(known) = self.known.get_mut(&key) else { return false };
         known.last_use = self.lookups;
-        let Some(Recorded { recording, outputs }) = &known.recorded else { return false };
-        let origin = QueuedStep::new(run, segment.steps.start, Part::Whole);
-        let replayed = on.gpu.replay(on.stream, origin, &**recording, &given);
-        on.hold(given.into_iter().chain(replayed.iter().flatten().cloned()).map(Value::from).collect());
-        match replayed.map(Vec::into_iter) {
-            Ok(mut made) => {
-                slots.end(outputs.iter().filter_map(|it| it.clone().or_else(|| made.next().map(Value::from))))
-            }
+        let Some(recorded) = &known.recorded else { return false };
+        let mut held = Vec::new();
+        let replayed = recorded.queue(on, QueuedStep::new(run, segment.steps.start, Part::Whole), &given, &mut held);
+        on.hold(held.into_iter().chain(given.copied).chain(given.paged).map(Value::from).collect());
+        match replayed {
+            Ok(outputs) => slots.end(outputs.into_iter()),
             // The steps need less memory one by one, and can wait for it.
             Err(failure) if failure.kind == ErrorKind::OutOfMemory => return false,
             Err(failure) => run.control().fail(failure),
@@ -157,6 +181,33 @@ impl Replays {
     }
 }
 
+impl Recorded {
+    /// Gives the segment's outputs. The caller must hold the inputs, and what this adds to `held`.
+    fn queue(
+        &self,
+        on: &mut GpuStream<'_>,
+        origin: Arc<dyn Origin>,
+        given: &Given,
+        held: &mut Vec<Tensor>,
+    ) -> Result<Vec<Value>, Failure> {
+        for input in &given.copied {
+            held.push(on.queue_join(origin.clone(), input)?.unwrap_or_else(|| input.clone()));
+        }
+        let (grown, words) = self.tables.fill(on, &origin, &given.paged, &self.growth)?;
+        held.extend(words);
+        let made = on.gpu.replay(on.stream, origin, &*self.recording, held);
+        held.extend(grown.iter().chain(made.iter().flatten()).cloned());
+        let mut made = made?.into_iter();
+        let value = |output: &Output| match output {
+            Output::Same(value) => Some(value.clone()),
+            Output::Next => made.next().map(Value::from),
+            Output::Past(number) => Some(given.paged[*number].clone().into()),
+            Output::Grown(number) => Some(grown[*number].clone().into()),
+        };
+        Ok(self.outputs.iter().filter_map(value).collect())
+    }
+}
+
 impl Known {
     fn is_current(&self) -> bool {
         self.constants.strong_count() > 0 && self.recorded.as_ref().is_none_or(|it| !it.recording.is_outdated())
@@ -169,27 +220,46 @@ fn record(
     run: &Arc<Run>,
     segment: &Segment,
     slots: &SegmentSlots<'_>,
-    given: &[Tensor],
+    given: &Given,
 ) -> Option<Recorded> {
-    let outputs = on.gpu.begin_capture(on.stream, given).ok().and_then(|placeholders| {
+    let tables = Tables::of(&given.paged);
+    let inputs = Vec::from_iter(given.copied.iter().cloned().chain(tables.blank()));
+    let outputs = on.gpu.begin_capture(on.stream, &inputs).ok().and_then(|mut placeholders| {
         let mut values: HashMap<u32, Value> =
             segment.constants.iter().copied().zip(slots.constants().cloned()).collect();
-        let mut placeholders = placeholders.into_iter();
+        let words = placeholders.split_off(given.copied.len()).pop();
+        let (mut placeholders, mut numbers) = (placeholders.into_iter(), 0..);
         for (input, value) in segment.inputs.iter().zip(slots.inputs()) {
-            let is_given = input.reads_elements && value.as_tensor().is_some_and(|it| it.device() == on.device);
-            values.insert(input.slot, if is_given { placeholders.next()?.into() } else { value.clone() });
+            let value = match value.as_tensor().filter(|it| input.reads_elements && it.device() == on.device) {
+                Some(it) if Paged::on_gpu(it).is_some() => {
+                    tables.stand_in(numbers.next()?, words.as_ref()?, it.shape())?.into()
+                }
+                Some(_) => placeholders.next()?.into(),
+                None => value.clone(),
+            };
+            values.insert(input.slot, value);
         }
+        on.is_capturing = true;
         contain_panic(|| Ok(queue_steps(on, run, segment, values))).ok()?.ok()
     });
-    let gpu = on.device;
-    let on_gpu = |value: &Value| value.as_tensor().filter(|tensor| tensor.device() == gpu).cloned();
-    let made: Option<Vec<Tensor>> = outputs.as_ref().map(|outputs| outputs.iter().filter_map(on_gpu).collect());
-    let is_worth_it = |made: &&[Tensor]| {
-        given.iter().chain(*made).map(Tensor::byte_len).sum::<usize>() <= BYTES_PER_LAUNCH * segment.steps.len()
+    on.is_capturing = false;
+    let (mut made, mut growth) = (Vec::new(), vec![0; given.paged.len()]);
+    let sort = |value: Value| {
+        let Some(tensor) = value.as_tensor().filter(|tensor| tensor.device() == on.device) else {
+            return Output::Same(value);
+        };
+        let Some((number, count)) = tables.source_of(tensor) else {
+            made.push(tensor.clone());
+            return Output::Next;
+        };
+        growth[number] = count.max(growth[number]);
+        if count == 0 { Output::Past(number) } else { Output::Grown(number) }
     };
-    let recording = on.gpu.end_capture(made.as_deref().filter(is_worth_it))?;
-    let outputs = outputs?.into_iter().map(|output| on_gpu(&output).is_none().then_some(output)).collect();
-    Some(Recorded { recording, outputs })
+    let outputs = outputs.map(|outputs| Vec::from_iter(outputs.into_iter().map(sort)));
+    let bytes: usize = inputs.iter().chain(&made).map(Tensor::byte_len).sum();
+    let is_worth_it = outputs.is_some() && bytes <= BYTES_PER_LAUNCH * segment.steps.len();
+    let recording = on.gpu.end_capture(is_worth_it.then_some(&made))?;
+    Some(Recorded { recording, outputs: outputs?, tables, growth })
 }
 
 /// For each slot that the segment reads or writes, the last step that does.

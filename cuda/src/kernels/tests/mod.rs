@@ -26,7 +26,8 @@ use super::{
 
 static REGISTRY: LazyLock<Registry> = LazyLock::new(crate::registry);
 
-const SOURCES: [&str; 27] = [
+const SOURCES: [&str; 28] = [
+    super::pages::SOURCE,
     super::blocks::SOURCE,
     super::cache::SOURCE,
     super::integer::SOURCE,

@@ -4,43 +4,32 @@ use std::collections::HashMap;
 
 use ringmail_devices::{DType, Tensor, TensorError};
 
-use super::proto::{Attribute, Graph};
+use super::proto::{Attribute, Graph, Node};
 
 const UINT4: i64 = 21;
 pub(super) const INT4: i64 = 22;
 
-/// What gathers need of a tensor of nibbles, for its bytes to mean the same.
-#[derive(Clone, Copy)]
-pub(super) struct Needs {
-    /// Absent zero points are 0 for uint4, but 8 for packed bytes.
-    sign: bool,
-    /// A table's rows cannot be padded, as its zero points' can.
-    whole_bytes: bool,
+/// The attributes by which a gather is told what the bytes of its table no longer say.
+pub(super) const IS_UNSIGNED: &str = "table_is_uint4";
+pub(super) const ODD_WIDTH: &str = "table_width";
+
+/// The type and the columns of a tensor, if it is a matrix of nibbles.
+pub(super) fn form(type_number: i64, dims: &[i64]) -> Option<(i64, i64)> {
+    if let (UINT4 | INT4, &[_, columns]) = (type_number, dims) { Some((type_number, columns)) } else { None }
 }
 
-impl Needs {
-    pub fn are_met(self, type_number: i64, dims: &[i64]) -> bool {
-        let has_type = type_number == INT4 || type_number == UINT4 && !self.sign;
-        has_type && matches!(dims, [_, columns] if !self.whole_bytes || columns % 2 == 0)
-    }
+fn is_gather(node: &Node) -> bool {
+    node.op_type == "GatherBlockQuantized" && node.domain == "com.microsoft"
 }
 
-/// The needs of each name that only gathers read, as a table or its zero points.
-pub(super) fn gathered(graph: &Graph) -> HashMap<&str, Option<Needs>> {
+/// For each name that is read, whether only gathers read it, as a table or its zero points.
+pub(super) fn gathered(graph: &Graph) -> HashMap<&str, bool> {
     let (mut uses, mut graphs) = (HashMap::new(), vec![graph]);
     while let Some(graph) = graphs.pop() {
-        uses.extend(graph.outputs.iter().map(|output| (output.name.as_str(), None)));
+        uses.extend(graph.outputs.iter().map(|output| (output.name.as_str(), false)));
         for node in &graph.nodes {
-            let is_gather = node.op_type == "GatherBlockQuantized" && node.domain == "com.microsoft";
-            let has_zero_points = node.inputs.get(3).is_some_and(|name| !name.is_empty());
             for (index, name) in node.inputs.iter().enumerate() {
-                let own = Needs { sign: !has_zero_points, whole_bytes: index == 0 };
-                let own = (is_gather && [0, 3].contains(&index)).then_some(own);
-                let all = uses.entry(name.as_str()).or_insert(own);
-                *all = all.zip(own).map(|(all, own)| Needs {
-                    sign: all.sign || own.sign,
-                    whole_bytes: all.whole_bytes || own.whole_bytes,
-                });
+                *uses.entry(name.as_str()).or_insert(true) &= is_gather(node) && [0, 3].contains(&index);
             }
             for (_, attribute) in &node.attributes {
                 if let Attribute::Graph(body) = attribute {
@@ -50,6 +39,28 @@ pub(super) fn gathered(graph: &Graph) -> HashMap<&str, Option<Needs>> {
         }
     }
     uses
+}
+
+/// Gives the gathers of these tables their attributes. Each table has its [`form`].
+pub(super) fn tell_gathers(graph: &mut Graph, tables: &HashMap<String, (i64, i64)>) {
+    let mut graphs = vec![graph];
+    while let Some(graph) = graphs.pop() {
+        for node in &mut graph.nodes {
+            if let Some(&(type_number, columns)) = node.inputs.first().and_then(|name| tables.get(name)) {
+                let told = [
+                    (type_number == UINT4).then_some((IS_UNSIGNED, 1)),
+                    (columns % 2 == 1).then_some((ODD_WIDTH, columns)),
+                ];
+                node.attributes
+                    .extend(told.into_iter().flatten().map(|(name, it)| (name.into(), Attribute::Plain(it.into()))));
+            }
+            for (_, attribute) in &mut node.attributes {
+                if let Attribute::Graph(body) = attribute {
+                    graphs.push(body);
+                }
+            }
+        }
+    }
 }
 
 /// A matrix of nibbles, made unsigned, with each row starting on a byte.

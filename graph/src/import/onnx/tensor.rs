@@ -107,14 +107,17 @@ impl Decoder<'_> {
     /// Reads those of these initializers, each given by its index and message, that are tables of nibbles for a gather.
     pub fn read_nibbles(&mut self, graph: &mut Graph, refused: Vec<(usize, Span)>) -> Decoded {
         let (uses, mut tables) = (nibbles::gathered(graph), Vec::new());
+        let mut forms = std::collections::HashMap::new();
         for (index, message) in refused {
             let header = self.header(message.clone())?;
-            let needs = uses.get(&*header.name).copied().flatten();
-            if needs.is_some_and(|needs| needs.are_met(header.type_number, &header.dims)) && !header.is_segment {
+            let is_gathered = uses.get(&*header.name) == Some(&true) && !header.is_segment;
+            if let Some(form) = nibbles::form(header.type_number, &header.dims).filter(|_| is_gathered) {
+                forms.insert(header.name.clone(), form);
                 tables.push((index, self.nibbles(&header, &message).map_err(|it| it.about(&header.name, &message))?));
             }
         }
         tables.into_iter().for_each(|(index, table)| graph.initializers[index].1 = Ok(table));
+        nibbles::tell_gathers(graph, &forms);
         Ok(())
     }
 

@@ -61,3 +61,21 @@ fn random_nets_keep_their_waits_and_answers() {
     }
     assert!(moves > 10, "{moves}");
 }
+
+#[test]
+fn many_slices_of_a_mask_share_one_choice() {
+    for (count, choices) in [(3, 3), (5, 1)] {
+        let mut net = Builder::default();
+        let (x, yes, no) = (net.input(&[2, 6]), net.weight(&[]), net.weight(&[1]));
+        let mask = net.op("Greater", &[x, yes], &[]);
+        for end in 2..2 + count {
+            let part =
+                net.op("StridedSlice", &[mask], &[("starts", vec![0i64, 1].into()), ("ends", vec![2, end].into())]);
+            let bias = net.op("Where", &[part, yes, no], &[]);
+            let shares = net.op("Softmax", &[bias], &[]);
+            net.keep(shares);
+        }
+        let (nodes, outcome) = net.check(0.0);
+        assert_eq!((nodes.len() as i64, outcome), (1 + 2 * count + choices, Ok(())));
+    }
+}

@@ -12,7 +12,7 @@ use crate::builtin::shape::concat::Concat;
 use crate::builtin::shape::transpose::Transpose;
 use crate::checks::{resolve_axis, sized};
 use crate::cpu::dense::past::Past;
-use crate::traits::Permutation;
+use crate::traits::{Append, Paging, Permutation, Traits};
 use crate::{ContextInternals, Inputs, Op, OpContext, OpResult, ShapeContext, exec};
 
 /// The queries, the keys as the first product takes them, or the values. The numbers are indexes of inputs, and the fields
@@ -282,5 +282,15 @@ impl Op for Attention {
             cx.set_output(index, DType::F32, operand.joined_shape(cx)?);
         }
         Ok(())
+    }
+
+    fn traits(&self) -> Traits<'_> {
+        let append = |role: usize, usual_axes: Option<&[usize]>| {
+            let (Operand { input, past, axes, .. }, earlier) = (&self.operands[role], &self.operands[..role]);
+            let (past, _) = past.filter(|&(past, _)| axes.as_deref() == usual_axes && past != *input)?;
+            Some(Append { past, output: 1 + earlier.iter().filter(|operand| operand.past.is_some()).count() })
+        };
+        let appends = [append(KEYS, Some(&[0, 1, 3, 2])), append(KEYS + 1, None)];
+        Traits { paging: Paging { appends, reads: 0..0 }, ..Traits::default() }
     }
 }

@@ -67,7 +67,9 @@ impl Op for PackFloats {
             let floats = cx.input(0)?.read_once().map_err(TensorError::from_failure)?;
             let stored = Matrix::new(floats.as_slice()?, rows, columns);
             let weights = if self.transposed { stored.transpose() } else { stored };
-            weights.pack_as(team, Format::choose(team, weights.data, self.operands, weights.rows)?, 0..weights.columns)
+            let format = Format::choose(team, weights.data, self.operands, weights.rows)?;
+            let panels = weights.pack_as(team, format, 0..weights.columns)?;
+            Ok(Panels { data: panels.data.settled(), ..panels })
         })
     }
 

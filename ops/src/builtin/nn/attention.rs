@@ -11,6 +11,7 @@ use crate::cpu::dense::past::Past;
 use crate::cpu::dense::team::Team;
 use crate::cpu::product;
 use crate::facts::{Axes, Axis, Deduced, Doubt, FactContext};
+use crate::traits::{Append, Paging, Traits};
 use crate::{ArgKind, Args, Inputs, Op, OpContext, OpError, OpResult, Registry, Schema, ShapeContext};
 
 const MASK: usize = 3;
@@ -22,7 +23,7 @@ pub(super) fn register(registry: &mut Registry) {
     let whole_numbers =
         ["q_num_heads", "kv_num_heads", "is_causal", "qk_matmul_output_mode", "left_window_size", "right_window_size"];
     let schema = whole_numbers.into_iter().fold(schema, |schema, name| schema.arg(name, ArgKind::Int));
-    let schema = schema.arg("scale", ArgKind::Float).arg("softcap", ArgKind::Float);
+    let schema = schema.arg("pads_queries", ArgKind::Int).arg("scale", ArgKind::Float).arg("softcap", ArgKind::Float);
     registry.add("Attention", schema, |spec| Attention::new(spec.args));
 }
 
@@ -35,6 +36,8 @@ pub struct Attention {
     softcap: Option<f32>,
     /// How far a query sees backwards and forwards.
     reach: [Option<i64>; 2],
+    /// Whether a batch that has fewer keys than queries has them for its first queries, and not its last.
+    pads_queries: bool,
     /// When the scores are given.
     pub stage: Stage,
 }
@@ -100,6 +103,7 @@ impl Attention {
             scale: args.float("scale")?,
             softcap,
             reach: [backwards, if args.flag("is_causal")? == Some(true) { Some(0) } else { forwards }],
+            pads_queries: args.flag("pads_queries")? == Some(true),
             stage: match args.int("qk_matmul_output_mode")?.unwrap_or(0) {
                 0 => Stage::Stepped(0),
                 1 => Stage::Stepped(softcap.is_some().into()),
@@ -180,7 +184,13 @@ impl Attention {
             scale: self.scale.unwrap_or(1.0 / (depth as f32).sqrt()),
             factors: SmallVec::new(),
             steps,
-            window: Some(Window { covered, past: plan.past, lengths, reach: self.reach }),
+            window: Some(Window {
+                covered,
+                past: plan.past,
+                lengths,
+                reach: self.reach,
+                pads_queries: self.pads_queries,
+            }),
             zeroed: Zeroed::Masked,
             shape: plan.shapes[0].clone(),
             strides,
@@ -269,6 +279,11 @@ impl Op for Attention {
             cx.set_output(index, DType::F32, shape);
         }
         Ok(())
+    }
+
+    fn traits(&self) -> Traits<'_> {
+        let appends = [0, 1].map(|role| Some(Append { past: PAST_KEY + role, output: 1 + role }));
+        Traits { paging: Paging { appends, reads: 1..3 }, ..Traits::default() }
     }
 
     fn deduce(&self, cx: &FactContext<'_>) -> Deduced {

@@ -51,6 +51,8 @@ pub struct Window {
     pub lengths: Option<usize>,
     /// How far a query sees backwards and forwards.
     pub reach: [Option<i64>; 2],
+    /// Whether the first query is at position zero if there are fewer keys than queries.
+    pub pads_queries: bool,
 }
 
 /// `softmax(steps(scale * query * key^T)) * value`.
@@ -118,7 +120,8 @@ impl Step {
 
 impl Window {
     fn keys(&self, row: usize, queries: usize, length: Option<i128>) -> std::ops::Range<usize> {
-        let position = row as i128 + length.map_or(self.past as i128, |length| length - queries as i128);
+        let first = length.map_or(self.past as i128, |length| length - queries as i128);
+        let position = row as i128 + if self.pads_queries { first.max(0) } else { first };
         let limit = self.reach[1].map(|forwards| position + i128::from(forwards) + 1);
         let end = limit.into_iter().chain(length).fold(self.covered as i128, i128::min).max(0);
         let start = self.reach[0].map_or(0, |backwards| position - i128::from(backwards)).clamp(0, end);

@@ -6,6 +6,7 @@ use super::attention::Heads;
 use super::produce;
 use crate::checks::{bad_shape, sized};
 use crate::facts::{Axes, Axis, Deduced, Doubt, FactContext};
+use crate::traits::{Paging, Traits};
 use crate::{ArgKind, Inputs, Op, OpContext, OpError, OpResult, Registry, Schema, ShapeContext};
 
 /// The optional input that has the cache so far.
@@ -109,6 +110,10 @@ impl Op for AppendToCache {
         let plan = self.plan(cx)?;
         cx.set_output(0, DType::F32, plan.dims);
         Ok(())
+    }
+
+    fn traits(&self) -> Traits<'_> {
+        Traits { paging: Paging::appends_to(PAST), ..Traits::default() }
     }
 
     fn deduce(&self, cx: &FactContext<'_>) -> Deduced {

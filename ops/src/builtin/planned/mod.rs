@@ -3,6 +3,7 @@
 mod as_stored;
 mod at_launch;
 mod cut;
+mod from_pages;
 mod hoisted;
 mod layout;
 mod parts;
@@ -12,6 +13,7 @@ mod widen;
 pub use as_stored::AsStored;
 pub use at_launch::AtLaunch;
 pub use cut::Cut;
+pub use from_pages::FromPages;
 pub use hoisted::{CheckHoisted, Hoisted};
 pub use layout::{AnyLayout, ToStandard};
 pub use sizes::{SizeList, Sizes};

@@ -7,7 +7,7 @@ use crate::cpu::elementwise::join::join_inputs;
 use crate::cpu::elementwise::{produce, rearrange};
 use crate::cpu::product;
 use crate::facts::{Axis, Deduced, Dim, Dims, Fact, FactContext};
-use crate::traits::{Growth, Kind, Layouts, Traits};
+use crate::traits::{Growth, Kind, Layouts, Paging, Traits};
 use crate::{ArgKind, Args, Inputs, Op, OpContext, OpError, OpResult, Registry, Schema, ShapeContext};
 
 pub(super) fn register(registry: &mut Registry) {
@@ -109,7 +109,8 @@ impl Op for Concat {
             Concat { axis: 1, .. } => (Kind::Concat(1), Layouts::JoinsChannels),
             Concat { axis, .. } => (Kind::Concat(axis), Layouts::Standard),
         };
-        Traits::of(kind).layouts(layouts).growth(Growth::Combines)
+        let paging = if let Kind::Concat(2 | -2) = kind { Paging::appends_to(0) } else { Paging::default() };
+        Traits { paging, ..Traits::of(kind).layouts(layouts).growth(Growth::Combines) }
     }
 
     fn deduce(&self, cx: &FactContext<'_>) -> Deduced {

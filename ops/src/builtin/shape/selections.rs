@@ -9,7 +9,7 @@ use crate::cpu::elementwise::strided::{Strided, select_output, strides};
 use crate::facts::{Axes, Axis, Deduced, Dim, Dims, Doubt, FactContext, Symbols};
 use crate::images::Order;
 use crate::traits::{Growth, Kind, Traits};
-use crate::{ArgKind, Inputs, Op, OpContext, OpError, OpResult, Registry, Schema, ShapeContext};
+use crate::{ArgKind, Inputs, Op, OpContext, OpError, OpResult, Registry, Schema, ShapeContext, ShapeContextInternals};
 
 const BOUNDS: [&str; 4] = ["starts", "ends", "axes", "steps"];
 
@@ -53,7 +53,11 @@ macro_rules! selecting_ops {
             }
 
             fn infer(&self, cx: &mut ShapeContext<'_>) -> OpResult {
-                cx.set_output(0, cx.input(0)?.dtype(), self.plan(cx)?.0);
+                let ((shape, elements), source) = (self.plan(cx)?, cx.input(0)?);
+                match elements.is_some_and(|elements| elements.is_all_of(source)) {
+                    true => cx.set_view(0, 0, shape),
+                    false => cx.set_output(0, source.dtype(), shape),
+                }
                 Ok(())
             }
 

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use ringmail_devices::{DType, Recipe, Tensor, TensorError, bf16, f16};
+use ringmail_devices::{DType, Recipe, Tensor, TensorError, TensorInternals, bf16, f16};
 
 use super::stored::{BlockWeights, Blocks, ZeroPoints};
 use crate::OpResult;
@@ -194,10 +194,11 @@ impl BlockPanels {
     /// The same with less to read, for weights that serve many runs.
     pub fn narrowed(self) -> BlockPanels {
         let narrow = |floats: Tensor| match floats.as_slice().ok().and_then(Compact::in_halves) {
-            Some(Compact::Halves(halves)) => halves,
-            _ => floats,
+            Some(Compact::Halves(halves)) => halves.settled(),
+            _ => floats.settled(),
         };
-        BlockPanels { scales: narrow(self.scales), zero_points: self.zero_points.map(narrow), ..self }
+        let BlockPanels { blocks, words, scales, zero_points } = self;
+        BlockPanels { blocks, words: words.settled(), scales: narrow(scales), zero_points: zero_points.map(narrow) }
     }
 
     /// Calls `work` with each of these panels, after its number.

@@ -32,6 +32,11 @@ impl Strided {
         (!lens.contains(&0)).then(|| Strided { offset, walk: Walk::new(dims) })
     }
 
+    /// Whether they are all of a tensor's, in their order.
+    pub(crate) fn is_all_of(&self, tensor: &Tensor) -> bool {
+        self.walk.outer.is_empty() && self.walk.inner.strides == [1] && self.walk.inner.len == tensor.len()
+    }
+
     /// All of a tensor of this shape, with axis `axes[i]` as axis `i`.
     pub fn transposed(shape: &[usize], axes: &[usize]) -> Option<Strided> {
         (!shape.contains(&0)).then(|| {
@@ -70,9 +75,7 @@ pub(crate) fn select_output(
     elements: Option<Strided>,
 ) -> OpResult {
     let source = cx.input(0)?;
-    let is_whole =
-        |walk: &Walk<1>| walk.outer.is_empty() && walk.inner.strides == [1] && walk.inner.len == source.len();
-    if elements.as_ref().is_some_and(|elements| is_whole(&elements.walk)) {
+    if elements.as_ref().is_some_and(|elements| elements.is_all_of(source)) {
         cx.set_output(index, source.reshape(shape)?);
         return Ok(());
     }

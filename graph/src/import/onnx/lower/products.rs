@@ -60,5 +60,5 @@ fn norm(node: &mut Node<'_>) -> Lowered {
 fn attention(node: &mut Node<'_>) -> Lowered {
     node.ignore(&["softmax_precision"]);
     node.keep(&["q_num_heads", "kv_num_heads", "scale", "softcap", "qk_matmul_output_mode"])?;
-    keeping(node, &["is_causal", "left_window_size", "right_window_size"])
+    keeping(node, &["is_causal", "left_window_size", "right_window_size", "pads_queries"])
 }

@@ -1,11 +1,13 @@
 //! Generating with a tiny decoder, whose greedy tokens ONNX Runtime has recorded.
 
+mod pages;
+
 use std::fs;
 use std::path::Path;
 
 use futures_util::future::join_all;
 use futures_util::{FutureExt, TryStreamExt};
-use ringmail::{Device, Engine, ErrorKind};
+use ringmail::{Device, Engine, ErrorKind, Load};
 use ringmail_generate::{End, Folder, Generator, Message, Options, Result, Token, Tokens};
 use tempfile::TempDir;
 
@@ -53,8 +55,12 @@ impl Rig {
     }
 
     fn on(folder: Folder, device: Device) -> Result<Rig> {
+        Rig::with(folder, |load| load.place(device))
+    }
+
+    fn with(folder: Folder, options: impl FnOnce(Load) -> Load) -> Result<Rig> {
         let engine = Engine::builder().simulate_gpus(1).virtual_time(true).seed(1).build()?;
-        let generator = engine.block_on(Generator::load_with(&engine, &folder, |load| load.place(device)))?;
+        let generator = engine.block_on(Generator::load_with(&engine, &folder, options))?;
         Ok(Rig { engine, folder, generator })
     }
 
@@ -128,20 +134,6 @@ fn a_fork_gives_what_a_new_stream_would() {
     for prompt in [[first.history(), &[3, 4]].concat(), first.history()[..9].into(), prompts[3].clone()] {
         assert_eq!(rig.rest(&mut first.fork(&prompt[..], &twelve()).unwrap()), rig.all(&prompt, &twelve()));
     }
-}
-
-#[test]
-fn streams_that_may_share_a_start_take_no_more_pages_for_it() {
-    let (rig, sharing) = (Rig::new(), twelve().max_tokens(1).share_prefix(true));
-    let start = |last: u32, options: &Options| {
-        let (before, prompt) = (rig.generator.net().page_bytes(), [&[5; 40][..], &[last]].concat());
-        let mut tokens = rig.generator.generate(prompt, options).unwrap();
-        (rig.rest(&mut tokens), rig.generator.net().page_bytes() - before, tokens)
-    };
-    let [first, second, apart] = [start(6, &sharing), start(7, &sharing), start(7, &twelve().max_tokens(1))];
-    assert!(second.0 == apart.0 && second.1 < first.1 && apart.1 == first.1, "{first:?} {second:?} {apart:?}");
-    drop([first, second, apart]);
-    assert_eq!(rig.generator.net().page_bytes(), 0);
 }
 
 #[test]

@@ -1,50 +1,23 @@
 //! Keys and values that grow in pages, so that appending to them, sharing them and batching them copies no earlier position.
 //!
-//! A paged tensor is a [deferred](TensorInternals::deferred) one of floats, by batch, head, position and feature. An op that knows
-//! of pages reads them in place. Any other gets the same elements, made when it asks.
+//! A paged tensor is one of floats, by batch, head, position and feature. On the host it is [deferred](TensorInternals::deferred).
+//! An op that knows of pages reads them in place. Any other gets the same elements, made when it asks.
+
+mod gpu;
+mod page;
 
 use std::cell::UnsafeCell;
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use parking_lot::Mutex;
-use smallvec::SmallVec;
+pub(crate) use gpu::RowHeader;
+pub use gpu::{NewPage, PageTable};
+pub use page::{GpuPage, PAGE_LEN, PageBudget};
+use page::{Hold, Memory};
 
-use crate::{DType, ErrorKind, Failure, Recipe, Tensor, TensorError, TensorErrorInternals, TensorInternals, fallible};
+use crate::{DType, Device, Recipe, Tensor, TensorError, TensorErrorInternals, TensorInternals, fallible};
 
-type Result<T> = std::result::Result<T, TensorError>;
-
-/// The positions in a page.
-const PAGE_LEN: usize = 32;
-
-/// How many bytes of pages there may be, and are.
-#[derive(Debug)]
-pub struct PageBudget {
-    limit: usize,
-    used: AtomicUsize,
-}
-
-/// Bytes of a budget, which go back as it is dropped.
-struct Charge(Arc<PageBudget>, usize);
-
-struct Page {
-    /// By head, position and feature. A position is written once, while no [`Hold`] but the writer's reaches it.
-    floats: Vec<UnsafeCell<f32>>,
-    /// The length of each hold.
-    holds: Mutex<SmallVec<[usize; 4]>>,
-    _charge: Charge,
-}
-
-// SAFETY: a position is written only by the maker of the first hold that reaches it, before that hold is shared. The lock orders
-// that after the reads of any earlier hold that reached as far.
-unsafe impl Sync for Page {}
-
-/// The right to read a page's first `len` positions, which stay as they are while it lasts.
-struct Hold {
-    page: Arc<Page>,
-    len: usize,
-}
+type Result<T, E = TensorError> = std::result::Result<T, E>;
 
 /// One of the batch. Its positions are `start` zeros, then those of its pages, and then zeros.
 #[derive(Clone, Default)]
@@ -52,13 +25,16 @@ struct Row {
     /// All but the last are full.
     holds: Arc<Vec<Arc<Hold>>>,
     start: usize,
+    /// Whether it only fills a batch, and gets the same new positions as the row before it.
+    repeats: bool,
 }
 
-/// The recipe of a paged tensor.
+/// The pages of a tensor.
 pub struct Paged {
     dims: [usize; 4],
     rows: Vec<Row>,
     budget: Arc<PageBudget>,
+    device: Device,
 }
 
 /// Positions to append.
@@ -81,24 +57,6 @@ impl<'a> Fresh<'a> {
 }
 
 impl PageBudget {
-    /// One of this many bytes.
-    pub fn new(limit: usize) -> Arc<PageBudget> {
-        Arc::new(PageBudget { limit, used: AtomicUsize::new(0) })
-    }
-
-    /// The bytes of the pages that there are.
-    pub fn used(&self) -> usize {
-        self.used.load(Relaxed)
-    }
-
-    fn charge(self: &Arc<Self>, bytes: usize) -> Result<Charge> {
-        let more = |used: usize| used.checked_add(bytes).filter(|&all| all <= self.limit);
-        self.used.try_update(Relaxed, Relaxed, more).map(|_| Charge(self.clone(), bytes)).map_err(|used| {
-            let why = format!("overloaded, with {used} of {} bytes for sessions' pages in use", self.limit);
-            TensorError::from_failure(Failure::new(ErrorKind::Overloaded, why))
-        })
-    }
-
     /// The same elements in pages, unless the tensor is empty, is of a kind that pages cannot hold, or is in this budget's already.
     pub fn store(self: &Arc<Self>, tensor: &Tensor) -> Result<Option<Tensor>> {
         let &[batch, heads, positions, width] = tensor.shape() else { return Ok(None) };
@@ -106,77 +64,21 @@ impl PageBudget {
         if is_stored || tensor.is_empty() || tensor.dtype() != DType::F32 || !tensor.device().is_cpu() {
             return Ok(None);
         }
-        let rows = fallible::filled(Row::default(), batch)?;
-        let (empty, dense) = (Paged { dims: [batch, heads, 0, width], rows, budget: self.clone() }, tensor.read_once());
+        let (empty, dense) = (Paged::empty_on(Device::CPU, self, [batch, heads, 0, width])?, tensor.read_once());
         empty.append(Fresh::of(&dense.map_err(TensorError::from_failure)?)?, |_| 0, positions)
-    }
-}
-
-impl Drop for Charge {
-    fn drop(&mut self) {
-        self.0.used.fetch_sub(self.1, Relaxed);
-    }
-}
-
-impl Hold {
-    /// A hold on fewer positions.
-    fn shortened(&self, len: usize) -> Hold {
-        assert!(len <= self.len);
-        self.page.holds.lock().push(len);
-        Hold { page: self.page.clone(), len }
-    }
-
-    /// A hold on more, which the caller must write, unless another hold reaches further than this one.
-    fn lengthened(&self, len: usize) -> Option<Hold> {
-        let mut holds = self.page.holds.lock();
-        holds.iter().all(|&other| other <= self.len).then(|| {
-            holds.push(len);
-            Hold { page: self.page.clone(), len }
-        })
-    }
-
-    #[inline]
-    fn cells(&self, head: usize, positions: Range<usize>, width: usize) -> &[UnsafeCell<f32>] {
-        assert!(positions.end <= self.len);
-        &self.page.floats[head * PAGE_LEN * width..][positions.start * width..positions.end * width]
-    }
-
-    #[inline]
-    fn read(&self, head: usize, width: usize) -> &[f32] {
-        let cells = self.cells(head, 0..self.len, width);
-        // SAFETY: a cell is laid out as its float, and nothing writes what a shared hold reaches.
-        unsafe { std::slice::from_raw_parts(cells.as_ptr().cast(), cells.len()) }
-    }
-
-    /// # Safety
-    ///
-    /// The hold must be the first to reach these positions, and not yet be shared.
-    unsafe fn write(&mut self, head: usize, first: usize, width: usize, floats: &[f32]) {
-        let cells = self.cells(head, first..first + floats.len() / width, width);
-        // SAFETY: there are no fewer floats than cells, and the caller says that nothing else reaches the cells.
-        unsafe { UnsafeCell::raw_get(cells.as_ptr()).copy_from_nonoverlapping(floats.as_ptr(), cells.len()) }
-    }
-}
-
-impl Drop for Hold {
-    fn drop(&mut self) {
-        let mut holds = self.page.holds.lock();
-        if let Some(own) = holds.iter().position(|&len| len == self.len) {
-            holds.swap_remove(own);
-        }
     }
 }
 
 impl Row {
     fn end(&self) -> usize {
-        self.start + self.holds.last().map_or(0, |last| (self.holds.len() - 1) * PAGE_LEN + last.len)
+        self.start + self.holds.last().map_or(0, |last| (self.holds.len() - 1) * PAGE_LEN + last.len())
     }
 
     /// The holds on what lies before the position `end`, which is not before its start.
     fn holds_before(&self, end: usize) -> Result<Vec<Arc<Hold>>> {
         let len = end.min(self.end()) - self.start;
         let own = |(hold, first): (&Arc<Hold>, usize)| match len - first {
-            left if left < hold.len => Arc::new(hold.shortened(left)),
+            left if left < hold.len() => Arc::new(hold.shortened(left)),
             _ => hold.clone(),
         };
         fallible::collect(self.holds.iter().zip((0..len).step_by(PAGE_LEN)).map(own))
@@ -184,14 +86,29 @@ impl Row {
 }
 
 impl Paged {
-    /// The pages of a tensor, unless it has none, has been reshaped, or has had its elements made.
+    /// The pages of a tensor on the host, unless it has none, has been reshaped, or has had its elements made.
     pub fn of(tensor: &Tensor) -> Option<Arc<Paged>> {
         tensor.recipe::<Paged>().filter(|paged| paged.dims == tensor.shape())
     }
 
+    /// The same on any device.
+    pub fn anywhere(tensor: &Tensor) -> Option<Arc<Paged>> {
+        Paged::of(tensor).or_else(|| Paged::on_gpu(tensor).cloned())
+    }
+
+    /// Rows of no positions, for a tensor with these other dimensions to grow from.
+    pub fn empty_on(device: Device, budget: &Arc<PageBudget>, [batch, heads, _, width]: [usize; 4]) -> Result<Paged> {
+        let rows = fallible::filled(Row::default(), batch)?;
+        Ok(Paged { dims: [batch, heads, 0, width], rows, budget: budget.clone(), device })
+    }
+
     fn tensor(&self, rows: Vec<Row>, positions: usize) -> Result<Tensor> {
-        let dims = [rows.len(), self.dims[1], positions, self.dims[3]];
-        Tensor::deferred(DType::F32, &dims, Paged { dims, rows, budget: self.budget.clone() })
+        let (dims, device) = ([rows.len(), self.dims[1], positions, self.dims[3]], self.device);
+        let paged = Paged { dims, rows, budget: self.budget.clone(), device };
+        match device.is_cpu() {
+            true => Tensor::deferred(DType::F32, &dims, paged),
+            false => Tensor::on_device(DType::F32, &dims, |_| Box::new(gpu::OnGpu(Arc::new(paged)))),
+        }
     }
 
     /// The stretches of one head's positions, each with the number of its first. Any others are zeros. An axis of length one
@@ -209,24 +126,46 @@ impl Paged {
         all[row.end() * width..].fill(0.0);
     }
 
-    /// A hold on `len` positions of a new page, which the caller must write.
-    fn new_page(&self, len: usize) -> Result<Hold> {
-        let count = crate::element_count(&[self.dims[1], PAGE_LEN, self.dims[3]])?;
-        let _charge = self.budget.charge(count.saturating_mul(size_of::<f32>()))?;
-        let mut floats: Vec<_> = fallible::with_capacity(count)?;
-        floats.resize_with(count, UnsafeCell::default);
-        Ok(Hold { page: Arc::new(Page { floats, holds: Mutex::new(SmallVec::from_slice(&[len])), _charge }), len })
+    /// The memory of a page on the host, which starts with the positions of `last`.
+    fn host_page(&self, last: Option<&Hold>) -> Result<Memory> {
+        let [_, heads, _, width] = self.dims;
+        let mut floats: Vec<_> = fallible::with_capacity(heads * PAGE_LEN * width)?;
+        for head in 0..heads {
+            floats.extend(last.map_or(&[][..], |last| last.read(head, width)).iter().copied().map(UnsafeCell::new));
+            floats.resize_with((head + 1) * PAGE_LEN * width, UnsafeCell::default);
+        }
+        Ok(Memory::Host(floats))
     }
 
-    /// A hold on `len` positions, which start with those of `last`. The caller must write the others.
-    fn after(&self, last: &Hold, len: usize) -> Result<Hold> {
-        if let Some(longer) = last.lengthened(len) {
-            return Ok(longer);
+    /// A row with its own positions up to `at`, and then `count` more. `new_page` is as [`host_page`](Self::host_page).
+    ///
+    /// `write` gets each hold that is the first to reach some of those, their places in it, and how many came before them.
+    fn lengthen(
+        &self,
+        row: &Row,
+        at: usize,
+        count: usize,
+        mut new_page: impl FnMut(Option<&Hold>) -> Result<Memory>,
+        mut write: impl FnMut(&mut Hold, Range<usize>, usize),
+    ) -> Result<Row> {
+        let bytes = crate::byte_count(DType::F32, &[self.dims[1], PAGE_LEN, self.dims[3]])?;
+        let (mut holds, mut done) = (row.holds_before(at)?, 0);
+        while done < count {
+            let last = holds.pop_if(|last| last.len() < PAGE_LEN);
+            let kept = last.as_ref().map_or(0, |last| last.len());
+            let len = PAGE_LEN.min(kept + count - done);
+            let mut hold = match last.as_ref().and_then(|last| last.lengthened(len)) {
+                Some(longer) => longer,
+                None => {
+                    let charge = self.budget.charge(bytes)?;
+                    Hold::new(new_page(last.as_deref())?, len, charge)
+                }
+            };
+            write(&mut hold, kept..len, done);
+            fallible::push(&mut holds, Arc::new(hold))?;
+            done += len - kept;
         }
-        let (mut copy, width) = (self.new_page(len)?, self.dims[3]);
-        // SAFETY: the page is new.
-        (0..self.dims[1]).for_each(|head| unsafe { copy.write(head, 0, width, last.read(head, width)) });
-        Ok(copy)
+        Ok(Row { holds: Arc::new(holds), start: row.start, repeats: false })
     }
 
     /// A tensor of this many `positions`, in which each row has its own up to `at(row)`, then the fresh ones, and then zeros.
@@ -242,34 +181,28 @@ impl Paged {
         }
         let mut rows: Vec<_> = fallible::with_capacity(self.rows.len())?;
         for (batch, row) in self.rows.iter().enumerate() {
-            let (mut holds, mut done) = (row.holds_before(at(batch))?, 0);
-            while done < count {
-                let last = holds.pop_if(|last| last.len < PAGE_LEN);
-                let kept = last.as_ref().map_or(0, |last| last.len);
-                let len = PAGE_LEN.min(kept + count - done);
-                let mut hold = last.map_or_else(|| self.new_page(len), |last| self.after(&last, len))?;
+            let write = |hold: &mut Hold, places: Range<usize>, done: usize| {
                 for head in 0..heads {
-                    for position in kept..len {
-                        let start = batch * strides[0] + head * strides[1] + (done + position - kept) * strides[2];
-                        // SAFETY: the hold has just been made, as the first to reach past `kept`.
-                        unsafe { hold.write(head, position, width, &floats[start..][..width]) };
+                    for (place, position) in places.clone().zip(done..) {
+                        let start = batch * strides[0] + head * strides[1] + position * strides[2];
+                        // SAFETY: the hold has just been made, as the first to reach these places.
+                        unsafe { hold.write(head, place, width, &floats[start..][..width]) };
                     }
                 }
-                fallible::push(&mut holds, Arc::new(hold))?;
-                done += len - kept;
-            }
-            rows.push(Row { holds: Arc::new(holds), start: row.start });
+            };
+            rows.push(self.lengthen(row, at(batch), count, |last| self.host_page(last), write)?);
         }
         self.tensor(rows, positions).map(Some)
     }
 
     /// The rows of all the parts, each after its number of zeros, in a tensor of this many `positions`.
     ///
-    /// It is `None` unless they are all paged. They must have the same heads and features, and fit.
+    /// It is `None` unless they are all paged on one device. They must have the same heads and features, and fit.
     pub fn join<'a>(parts: impl Iterator<Item = (&'a Tensor, usize)>, positions: usize) -> Result<Option<Tensor>> {
-        let (mut rows, mut last) = (Vec::new(), None);
+        let (mut rows, mut last) = (Vec::new(), None::<Arc<Paged>>);
         for (part, zeros) in parts {
-            let Some(part) = Paged::of(part) else { return Ok(None) };
+            let is_beside = |part: &Arc<Paged>| last.as_ref().is_none_or(|last| last.device == part.device);
+            let Some(part) = Paged::anywhere(part).filter(is_beside) else { return Ok(None) };
             fallible::extend(&mut rows, part.rows.iter().map(|row| Row { start: row.start + zeros, ..row.clone() }))?;
             last = Some(part);
         }
@@ -285,7 +218,7 @@ impl Paged {
             }
             let is_whole = row.end() <= positions.end;
             let holds = if is_whole { row.holds.clone() } else { Arc::new(row.holds_before(positions.end)?) };
-            own.push(Row { holds, start: row.start - positions.start });
+            own.push(Row { holds, start: row.start - positions.start, repeats: false });
         }
         self.tensor(own, positions.len()).map(Some)
     }
@@ -304,6 +237,7 @@ impl Recipe for Paged {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::ErrorKind;
 
     const PAGE_BYTES: usize = 2 * PAGE_LEN * 3 * 4;
 
