@@ -106,3 +106,18 @@ fn rows_of_state_are_joined_on_their_gpu() {
         }
     });
 }
+
+#[test]
+fn a_first_prompt_that_is_padded_on_the_right_gets_what_the_cpu_gives() {
+    Machine::any().run(|| {
+        let engine = with_gpus(1).build().unwrap();
+        let [got, expected] = [Device::gpu(0), Device::CPU].map(|device| {
+            let session = paged(&engine, Dialect::Grouped).place(device).wait().unwrap().session().unwrap();
+            let row = |row: [i64; 5]| Tensor::new([1, 5], row.to_vec()).unwrap();
+            let run =
+                session.run().input("input_ids", row([3, 1, 4, 1, 5])).input("position_ids", row([0, 1, 2, 3, 4]));
+            run.input("attention_mask", row([1, 1, 0, 0, 0])).wait().unwrap().tensor("logits").unwrap().clone()
+        });
+        crate::cases::compare(&got, &expected, false).unwrap();
+    });
+}

@@ -7,6 +7,7 @@ use ringmail::{Batching, Device, Engine, ErrorKind, Graph, Net, State, Tensor};
 use crate::kit::*;
 use crate::nets::*;
 use crate::support::*;
+use crate::writer::{BOOL, FLOAT, body, declared, graph, model, node, nodes};
 
 /// The answers and last states of streams at these rates, over three steps.
 fn listen(engine: &Engine, net: &Net, rates: &[i64]) -> Vec<f32> {
@@ -137,4 +138,30 @@ fn state_that_shares_runs_on_a_gpu_stays_there() {
     }
     assert_eq!(runs(), 5);
     assert_fails(sessions[0].state("total"), "the copy failed");
+}
+
+/// As in Whisper's merged decoder, the branch for later steps gives a blank with no rows for the state that the first has set.
+#[test]
+fn state_that_is_set_once_outlasts_the_blanks_of_a_merged_model() {
+    let first = graph("", nodes("Add x x -> own; Neg x -> out"), "out own");
+    let later = graph("", nodes("Add x origin -> out; Identity blank -> own"), "out own");
+    let later = later.weight("blank", Tensor::new([0, 1], Vec::<f32>::new()).unwrap());
+    let choice = node("If has_past -> y kept").set("then_branch", body(later)).set("else_branch", body(first));
+    let inputs =
+        [declared("x", FLOAT, "rows 1"), declared("origin", FLOAT, "rows len"), declared("has_past", BOOL, "1")];
+    let bytes = model(graph("", [choice], "y kept").all(11, inputs));
+    for device in [Device::CPU, gpu(0)] {
+        let engine = simulation(1).build().unwrap();
+        let load = engine.load(Graph::from_bytes(&bytes).unwrap()).session_state(State::set_once("kept", "origin"));
+        let net = load.place(device).batching(Batching::new(8, ms(1))).wait().unwrap();
+        let stream = async |x: f32| {
+            let (session, mut answers) = (net.session().unwrap(), Vec::new());
+            for has_past in [false, true, true] {
+                let outputs = step(&session, x).input("has_past", Tensor::from(vec![has_past])).await.unwrap();
+                answers.push(outputs.tensor("y").unwrap().as_slice::<f32>().unwrap()[0]);
+            }
+            assert_eq!((answers, state(&session, "origin")), (vec![-x, 3.0 * x, 3.0 * x], vec![2.0 * x]));
+        };
+        finish(&engine, join_all([1.0, 2.0, 5.0].map(stream)));
+    }
 }

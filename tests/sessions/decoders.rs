@@ -2,7 +2,7 @@
 
 use futures_util::future::join_all;
 use ringmail::testing::Sim;
-use ringmail::{Device, Engine, ErrorKind, Load, Net, Session, Tensor};
+use ringmail::{Device, Engine, ErrorKind, Graph, Load, Net, Session, State, Tensor};
 
 use crate::decoder::*;
 use crate::kit::*;
@@ -162,4 +162,38 @@ fn a_step_that_would_write_over_a_page_on_a_gpu_is_refused() {
     let run = session.run().input("input_ids", row(&[1])).input("position_ids", row(&[3]));
     assert_fails(run.input("attention_mask", row(&[1, 1, 0, 0])).wait(), "only right behind a session's own");
     assert_eq!(state(&session, "past_k"), before);
+}
+
+#[test]
+fn the_bits_of_an_answer_from_4_bit_weights_do_not_depend_on_the_values_of_its_batch_mates() {
+    let names = ["0.key", "0.value", "1.key", "1.value"];
+    let past = |name: &str| format!("past_key_values.{name}");
+    let filled = |len: usize, value: f32| Tensor::new([1, 2, len, 16], vec![value; 32 * len]).unwrap();
+    for (file, device) in ["model", "positions"].into_iter().flat_map(|it| [(it, Device::CPU), (it, gpu(0))]) {
+        let engine = simulation(1).build().unwrap();
+        let graph = Graph::open(data(&format!("../decoder/{file}.onnx"))).unwrap();
+        let states = names.map(|name| State::appended(format!("present.{name}"), past(name), 2).first(filled(0, 0.0)));
+        let load = states.into_iter().fold(engine.load(graph), Load::session_state).place(device);
+        let (load, runs) = counted(load.pages(usize::MAX).batching(ragged()));
+        let net = load.wait().unwrap();
+        let step = async |session: &Session, token: i64| {
+            let (row, len) = (|row: Vec<i64>| Tensor::new([1, row.len()], row).unwrap(), session.length());
+            let run = session.run().input("input_ids", row(vec![token])).input("attention_mask", row(vec![1; len + 1]));
+            let run = if file == "model" { run } else { run.input("position_ids", row(vec![len as i64])) };
+            run.await.unwrap().tensor("logits").unwrap().clone()
+        };
+        let logits = [(0.5, 3), (f32::NAN, 9), (-1e30, 20)].map(|(value, token)| {
+            let with_past = |len, value| {
+                let fork = |it: Session, name| it.fork_with(&past(name), filled(len, value)).unwrap();
+                names.into_iter().fold(net.session().unwrap(), fork)
+            };
+            let sessions = [(with_past(20, value), token), (with_past(5, 0.25), 7), (with_past(2, value), token)];
+            let all = || finish(&engine, join_all(sessions.iter().map(|(session, token)| step(session, *token))));
+            all();
+            let (before, logits) = (runs(), all().swap_remove(1));
+            assert_eq!(runs() - before, 1);
+            logits
+        });
+        assert!(logits[0] == logits[1] && logits[0] == logits[2], "{file} on {device}: {logits:?}");
+    }
 }

@@ -68,8 +68,7 @@ impl Op for PackFloats {
             let stored = Matrix::new(floats.as_slice()?, rows, columns);
             let weights = if self.transposed { stored.transpose() } else { stored };
             let format = Format::choose(team, weights.data, self.operands, weights.rows)?;
-            let panels = weights.pack_as(team, format, 0..weights.columns)?;
-            Ok(Panels { data: panels.data.settled(), ..panels })
+            weights.pack_as(team, format, 0..weights.columns).map(Panels::settled)
         })
     }
 

@@ -63,6 +63,13 @@ impl Compact {
     }
 }
 
+impl Panels {
+    /// The same, for weights that serve many runs.
+    pub(crate) fn settled(self) -> Panels {
+        Panels { data: self.data.settled(), ..self }
+    }
+}
+
 impl Recipe for Compact {
     fn make(&self) -> Result<Tensor, TensorError> {
         let len = match self {
