@@ -134,13 +134,11 @@ impl Reader {
             return Ok(());
         }
         self.past.lock().give_way();
-        let reservation = match may_wait {
-            true => budget.reserve(limit).await,
-            false => budget.reserve(limit).now_or_never().ok_or_else(|| {
-                let why = format!("overloaded, as other streams have reserved the pages for its {limit} positions");
-                Error::new(ErrorKind::Overloaded, why)
-            })?,
-        };
+        if !may_wait {
+            let why = format!("overloaded, as other streams have reserved the pages for its {limit} positions");
+            return admit_at_once().then_some(()).ok_or_else(|| Error::new(ErrorKind::Overloaded, why));
+        }
+        let reservation = budget.reserve(limit).await;
         let mut progress = self.past.lock();
         (progress.reservation, progress.is_spare) = (reservation, false);
         Ok(())

@@ -6,6 +6,13 @@ use ringmail_devices::{
 
 use crate::{Element, ErrorKind, Tensor, TensorError};
 
+/// A GPU copies rows piece by piece. With more pieces to a row than this, the way through the host is quicker.
+const MOST_PIECES: usize = 64;
+
+fn stays_on_gpu(tensor: &Tensor, row_axis: usize) -> bool {
+    !tensor.device().is_cpu() && tensor.shape()[..row_axis].iter().product::<usize>() <= MOST_PIECES
+}
+
 /// Copies a block of shape `extent` from the start of one row-major array to the start of another.
 fn copy_block<T: Element>(
     source: &[T],
@@ -58,7 +65,7 @@ pub(super) fn assemble(parts: &[(&Tensor, Shape)], shape: &[usize], axis: usize)
             return Ok(paged);
         }
     }
-    if parts.iter().any(|(part, _)| !part.device().is_cpu())
+    if parts.iter().any(|(part, _)| stays_on_gpu(part, axis))
         && let Some(joined) = JoinedRows::join(axis, parts.iter().map(|(part, _)| (*part, 0..part.shape()[axis])))
         && joined.shape() == shape
     {
@@ -74,7 +81,7 @@ pub(super) fn assemble(parts: &[(&Tensor, Shape)], shape: &[usize], axis: usize)
 
 /// The same as [`cut_out`]. Whole rows along `axis` stay on their GPU, where they keep all of the tensor alive.
 pub(super) fn cut_rows(whole: &Tensor, corner: &[usize], shape: &[usize], axis: usize) -> Result<Tensor, Failure> {
-    let rows = (!whole.device().is_cpu()).then(|| (whole, corner[axis]..corner[axis] + shape[axis]));
+    let rows = stays_on_gpu(whole, axis).then(|| (whole, corner[axis]..corner[axis] + shape[axis]));
     JoinedRows::join(axis, rows.into_iter())
         .filter(|rows| rows.shape() == shape)
         .map_or_else(|| cut_out(whole, corner, shape), Ok)

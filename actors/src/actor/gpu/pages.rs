@@ -10,17 +10,30 @@ use ringmail_devices::{
     TensorErrorInternals, TensorInternals, Value,
 };
 use ringmail_ops::PlannedOutput;
-use ringmail_ops::traits::{Append, Kind};
+use ringmail_ops::traits::{Append, Kind, Paging};
 
 use super::kernels::{GpuStream, Planned};
 use super::queued_step::{Part, QueuedStep};
 
 /// Only a step that adds this many positions is recorded. Prompts come in too many lengths.
-pub(super) const RECORDED_GROWTH: usize = 1;
+const RECORDED_GROWTH: usize = 1;
 
 /// The tensor, if it is in pages or stands for a table of them.
 pub(super) fn in_pages(value: &Value) -> Option<&Tensor> {
     value.as_tensor().filter(|tensor| Paged::on_gpu(tensor).is_some() || PageTable::of(tensor).is_some())
+}
+
+/// Whether sessions keep this output of a step in pages.
+fn is_kept_in_pages(at: &QueuedStep, output: usize) -> bool {
+    let (_, written) = at.run.program().slots_of(at.run.step(at.step));
+    written.get(output).is_some_and(|slot| at.run.binding().plan().paged_on_gpus.binary_search(slot).is_ok())
+}
+
+/// What a kernel gets, and what its step gives. The numbers are those of outputs.
+struct Operands {
+    inputs: Vec<Value>,
+    tables: Vec<(usize, Tensor)>,
+    grown: Vec<(usize, Tensor)>,
 }
 
 /// Where each of some paged tensors has its table among the words that a recording is given.
@@ -163,50 +176,49 @@ impl GpuStream<'_> {
         planned: Planned,
     ) -> Result<Vec<Value>, Failure> {
         let traits = at.op_and_outputs().0.traits();
-        let (written, paged) =
-            (at.run.program().slots_of(at.run.step(at.step)).1, &at.run.binding().plan().paged_on_gpus);
-        let is_paged = |output: usize| written.get(output).is_some_and(|slot| paged.binary_search(slot).is_ok());
-        if traits.kind == Kind::Sizes
-            || !(0..written.len()).any(is_paged) && !inputs.iter().any(|it| in_pages(it).is_some())
-        {
+        let appends = traits.paging.appends.map(|append| append.filter(|it| is_kept_in_pages(at, it.output)));
+        if traits.kind == Kind::Sizes || appends == [None; 2] && inputs.iter().all(|it| in_pages(it).is_none()) {
             return self.queue_kernel(at, inputs, planned, &[]);
         }
-        let (mut own, mut tables, mut grown) = (inputs.to_vec(), Vec::new(), Vec::new());
-        let queue = || {
-            for Append { past, output } in traits.paging.appends.into_iter().flatten().filter(|it| is_paged(it.output))
-            {
-                let Some((old, dims)) =
-                    inputs[past].as_tensor().and_then(|old| Some((old, longer(old, &planned[output])?)))
-                else {
-                    continue;
-                };
-                let (all, table) = self.append(at, budget, old, dims)?;
-                grown.push((output, Value::from(all)));
-                let explain = |error: TensorError| at.explain(error.into());
-                if !old.is_in_one_piece() {
-                    own[past] =
-                        PageTable { is_past: true, ..table.clone() }.tensor(old.shape()).map_err(explain)?.into();
-                }
-                tables.push((output, table.tensor(&dims).map_err(explain)?));
-            }
-            for (index, input) in own.iter_mut().enumerate() {
-                let Some(tensor) = in_pages(input) else { continue };
-                // A kernel reads a past in pages only if it appends to them.
-                let appends = |it: &Append| it.past == index && tables.iter().any(|(output, _)| *output == it.output);
-                *input =
-                    match traits.paging.reads.contains(&index) || traits.paging.appends.iter().flatten().any(appends) {
-                        true => self.listed(at, tensor)?.into(),
-                        false => self.queue_from_pages(at, tensor)?,
-                    };
-            }
-            self.queue_kernel(at, &own, planned, &tables)
-        };
-        let outputs = { queue }();
-        own.extend(tables.into_iter().map(|(_, table)| table.into()).chain(grown.iter().map(|(_, all)| all.clone())));
-        self.hold(own);
+        let mut own = Operands { inputs: inputs.to_vec(), tables: Vec::new(), grown: Vec::new() };
+        let listed = self.list_operands(at, budget, &Paging { appends, ..traits.paging }, &planned, &mut own);
+        let outputs = listed.and_then(|()| self.queue_kernel(at, &own.inputs, planned, &own.tables));
+        let made = own.tables.iter().chain(&own.grown).map(|(_, tensor)| tensor.clone().into());
+        self.hold(own.inputs.into_iter().chain(made).collect());
         let mut outputs = outputs?;
-        grown.into_iter().for_each(|(output, all)| outputs[output] = all);
+        own.grown.into_iter().for_each(|(output, all)| outputs[output] = all.into());
         Ok(outputs)
+    }
+
+    /// Takes the pages that a kernel appends to, and puts a table or a copy in place of each input that is in pages.
+    fn list_operands(
+        &mut self,
+        at: &Arc<QueuedStep>,
+        budget: &Arc<PageBudget>,
+        paging: &Paging,
+        planned: &Planned,
+        own: &mut Operands,
+    ) -> Result<(), Failure> {
+        let explain = |error: TensorError| at.explain(error.into());
+        for (index, input) in own.inputs.iter_mut().enumerate() {
+            let Some(old) = input.as_tensor() else { continue };
+            let append = paging.appends.into_iter().flatten().find(|append| append.past == index);
+            let longer = append.and_then(|Append { output, .. }| Some((output, longer(old, planned.get(output)?)?)));
+            let is_paged = in_pages(input).is_some();
+            if let Some((output, dims)) = longer {
+                let (all, table) = self.append(at, budget, old, dims)?;
+                own.grown.push((output, all));
+                own.tables.push((output, table.clone().tensor(&dims).map_err(explain)?));
+                if is_paged {
+                    *input = PageTable { is_past: true, ..table }.tensor(old.shape()).map_err(explain)?.into();
+                }
+            } else if is_paged && paging.reads.contains(&index) {
+                *input = self.listed(at, old)?.into();
+            } else if is_paged {
+                *input = self.queue_from_pages(at, old)?;
+            }
+        }
+        Ok(())
     }
 
     /// The tensor in one piece on this GPU, if it is [joined](JoinedRows) from others. The caller must hold both.
