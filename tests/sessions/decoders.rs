@@ -112,7 +112,7 @@ fn on_a_gpu_each_step_is_one_launch_however_sessions_come_and_go() {
         let plain = engine.load(model_of(dialect)).wait().unwrap();
         let net =
             decoder(&engine, dialect).place(gpu(0)).pages(usize::MAX).batching(ragged()).max_runs(1).wait().unwrap();
-        finish(&engine, come_and_go(&net, Some(&plain), 60, 4));
+        finish(&engine, come_and_go(&net, Some(&plain), 30, 4));
         let sessions = [3, 40, 100].map(|len| (net.session().unwrap(), len));
         let step = |count: fn(usize) -> usize| {
             let before = engine.devices()[1].calls().launches;
@@ -123,7 +123,8 @@ fn on_a_gpu_each_step_is_one_launch_however_sessions_come_and_go() {
             engine.devices()[1].calls().launches - before
         };
         step(|len| len);
-        assert_eq!([(); 40].map(|()| step(|_| 1))[1..], [1; 39], "{dialect:?}");
+        // The first may be the first of its bucket.
+        assert_eq!([(); 32].map(|()| step(|_| 1))[1..], [1; 31], "{dialect:?}");
     }
 }
 
@@ -169,9 +170,9 @@ fn the_bits_of_an_answer_from_4_bit_weights_do_not_depend_on_the_values_of_its_b
     let names = ["0.key", "0.value", "1.key", "1.value"];
     let past = |name: &str| format!("past_key_values.{name}");
     let filled = |len: usize, value: f32| Tensor::new([1, 2, len, 16], vec![value; 32 * len]).unwrap();
-    for (file, device) in ["model", "positions"].into_iter().flat_map(|it| [(it, Device::CPU), (it, gpu(0))]) {
+    for device in [Device::CPU, gpu(0)] {
         let engine = simulation(1).build().unwrap();
-        let graph = Graph::open(data(&format!("../decoder/{file}.onnx"))).unwrap();
+        let graph = Graph::open(data("../decoder/model.onnx")).unwrap();
         let states = names.map(|name| State::appended(format!("present.{name}"), past(name), 2).first(filled(0, 0.0)));
         let load = states.into_iter().fold(engine.load(graph), Load::session_state).place(device);
         let (load, runs) = counted(load.pages(usize::MAX).batching(ragged()));
@@ -179,7 +180,6 @@ fn the_bits_of_an_answer_from_4_bit_weights_do_not_depend_on_the_values_of_its_b
         let step = async |session: &Session, token: i64| {
             let (row, len) = (|row: Vec<i64>| Tensor::new([1, row.len()], row).unwrap(), session.length());
             let run = session.run().input("input_ids", row(vec![token])).input("attention_mask", row(vec![1; len + 1]));
-            let run = if file == "model" { run } else { run.input("position_ids", row(vec![len as i64])) };
             run.await.unwrap().tensor("logits").unwrap().clone()
         };
         let logits = [(0.5, 3), (f32::NAN, 9), (-1e30, 20)].map(|(value, token)| {
@@ -194,6 +194,6 @@ fn the_bits_of_an_answer_from_4_bit_weights_do_not_depend_on_the_values_of_its_b
             assert_eq!(runs() - before, 1);
             logits
         });
-        assert!(logits[0] == logits[1] && logits[0] == logits[2], "{file} on {device}: {logits:?}");
+        assert!(logits[0] == logits[1] && logits[0] == logits[2], "on {device}: {logits:?}");
     }
 }

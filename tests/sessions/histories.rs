@@ -189,7 +189,7 @@ async fn reader(engine: &Engine, [net, plain]: [&Net; 2], mut random: Pcg64Mcg, 
                 sessions.push(fork);
             }
             2 => sessions[chosen] = (net.session().unwrap(), Vec::new()),
-            3 => net.workspace().swap().set("wo", net.workspace().tensor("wo").unwrap()).await.unwrap(),
+            3 => _ = net.workspace().swap().set("wo", plain.workspace().tensor("wo").unwrap()).await,
             _ => {
                 let count = if tokens.is_empty() {
                     random.random_range(1..40)
@@ -233,7 +233,7 @@ fn in_any_histories_each_decoder_gets_what_it_gets_alone_and_no_page_is_left() {
             Ok(())
         };
         let sim = Sim::gpus(1).seeds([seed]).compare(false).op_cost("MatMul", Duration::from_micros(300));
-        sim.explore(scenario).unwrap();
+        sim.fault(Fault::lose(gpu(0)).at_run(seed % 70)).explore(scenario).unwrap();
     }
     println!("{endings:?}");
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use ringmail_devices::{
     DType, ErrorKind, Failure, JoinedRows, Layout, Origin, PageBudget, PageTable, Paged, Tensor, TensorError,
-    TensorErrorInternals, TensorInternals, Value,
+    TensorErrorInternals, Value,
 };
 use ringmail_ops::PlannedOutput;
 use ringmail_ops::traits::{Append, Kind, Paging};

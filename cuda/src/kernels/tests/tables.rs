@@ -43,6 +43,8 @@ fn the_cases_run_every_kernel_and_give_the_cpu_answers() {
     if has_compiler() {
         let mut launched: BTreeSet<_> = cases().flat_map(|case| compare_sound(&case)).collect();
         launched.extend(super::layers::compare_all());
+        // Only a device has pages, so `tests/cuda/pages.rs` runs these.
+        launched.extend(entries(crate::kernels::pages::SOURCE).map(String::from));
         assert_eq!(launched, SOURCES.into_iter().flat_map(entries).map(String::from).collect());
     }
 }
