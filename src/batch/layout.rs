@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use ringmail_actors::Pair;
-use ringmail_devices::{Failure, Shape, TensorInternals};
+use ringmail_devices::{Failure, PageBudget, Shape, TensorInternals};
 use ringmail_graph::Plan;
 use ringmail_graph::infer::{Bits, Extent, InputKind, RowAxes, Side};
 use ringmail_graph::plan::Port;
@@ -12,7 +12,7 @@ use ringmail_ops::builtin::planned::Unpadded;
 use ringmail_ops::exec::contain_panic;
 use ringmail_ops::facts::{Fact, SMALL_LEN};
 
-use super::blocks::{assemble, cut_out};
+use super::blocks::{assemble, cut_rows};
 use super::options::{Batching, NamedAxis, Trim};
 use super::ragged::{Axis, Ragged};
 use super::room::Size;
@@ -183,32 +183,43 @@ impl Layout {
         Ok((tensors, kind))
     }
 
-    /// The inputs of one run for all the requests.
-    pub fn join(&self, requests: &[Vec<Tensor>]) -> Result<Vec<Value>, Failure> {
-        let leading = self.ragged.as_ref().filter(|it| it.side == Side::Start).map(|it| (it, it.zeros(requests)));
+    /// What pads such requests to a bucket, if they have one.
+    pub(super) fn bucket(&self, requests: impl IntoIterator<Item = impl AsRef<[Tensor]>>) -> Option<&Ragged> {
+        self.ragged.as_ref().filter(|ragged| requests.into_iter().all(|inputs| ragged.has_bucket(inputs.as_ref())))
+    }
+
+    /// The budget of the state that is in pages on a GPU.
+    pub fn gpu_pages(&self) -> Option<Arc<PageBudget>> {
+        Pair::gpu_pages(&self.pairs)
+    }
+
+    /// The inputs of one run for all the requests, which may be `in_bucket`.
+    pub fn join(&self, requests: &[Vec<Tensor>], in_bucket: bool) -> Result<Vec<Value>, Failure> {
+        let ragged = self.ragged.as_ref().map(|ragged| (ragged, ragged.zeros(requests, in_bucket)));
         let join_one = |position: usize| {
             let first = &requests[0][position];
-            let Some(axis) = self.axes.inputs[position].filter(|_| requests.len() > 1) else {
+            let Some(axis) = self.axes.inputs[position].filter(|_| requests.len() > 1 || in_bucket) else {
                 return Ok(first.clone().into());
             };
             if self.is_unpadded() {
                 return Ok(Unpadded::of(requests.iter().map(|inputs| inputs[position].clone().into()).collect()));
             }
-            let leading = leading.as_ref().and_then(|(ragged, zeros)| Some((ragged.input_axis(position)?, zeros)));
+            let padded = ragged.as_ref().and_then(|(it, zeros)| Some((it.input_axis(position)?, it.side, zeros)));
             let origin = Shape::from_elem(0, first.shape().len());
             let (mut shape, mut parts) = (origin.clone(), Vec::with_capacity(requests.len()));
             for (request, inputs) in requests.iter().enumerate() {
                 let (part, mut corner) = (&inputs[position], origin.clone());
                 corner[axis] = shape[axis];
-                if let Some((along, zeros)) = leading.filter(|(_, zeros)| zeros[request] > 0) {
-                    corner[along] = zeros[request];
+                if let Some((along, side, zeros)) = padded.filter(|(.., zeros)| zeros[request] > 0) {
+                    corner[along] = if side == Side::Start { zeros[request] } else { 0 };
+                    shape[along] = shape[along].max(part.shape()[along] + zeros[request]);
                 }
                 for (axis, len) in shape.iter_mut().enumerate() {
                     *len = corner[axis].saturating_add(part.shape()[axis]).max(*len);
                 }
                 parts.push((part, corner));
             }
-            assemble(&parts, &shape).map(Value::from)
+            assemble(&parts, &shape, axis).map(Value::from)
         };
         (0..self.plan.inputs.len()).map(join_one).collect()
     }
@@ -228,14 +239,11 @@ impl Layout {
         ))
     }
 
-    /// Each request's share of a run's outputs. Unless the batch is unpadded, none is a [`misfit`](Self::misfit).
-    pub fn split(&self, outputs: &[Value], requests: &[Vec<Tensor>]) -> Result<Vec<Vec<Value>>, Failure> {
-        if !self.is_unpadded() {
-            return self.cut_rows(outputs, requests);
-        }
+    /// Each request's own outputs of an unpadded batch.
+    pub fn split_unpadded(&self, outputs: &[Value], requests: &[Vec<Tensor>]) -> Result<Vec<Vec<Value>>, Failure> {
         let answers = Unpadded::by_request(outputs, requests.len()).map_err(|it| Failure::new(it.kind(), it))?;
         let trimmed = |(answer, request): (Vec<Value>, &[Vec<Tensor>])| match self.misfit(&answer, request) {
-            None => self.cut_rows(&answer, request).map(|mut answers| answers.remove(0)),
+            None => self.split(&answer, request, false, false).map(|mut answers| answers.remove(0)),
             Some(_) => Ok(answer),
         };
         answers.into_iter().zip(requests.chunks(1)).map(trimmed).collect()
@@ -248,9 +256,18 @@ impl Layout {
         contain_panic(|| Ok((trim.length)(given))).map_err(failed)
     }
 
-    fn cut_rows(&self, outputs: &[Value], requests: &[Vec<Tensor>]) -> Result<Vec<Vec<Value>>, Failure> {
+    /// Each request's share of a run's outputs, of which none is a [`misfit`](Self::misfit).
+    ///
+    /// If they are `of_sessions`, their state stays on its GPU.
+    pub fn split(
+        &self,
+        outputs: &[Value],
+        requests: &[Vec<Tensor>],
+        in_bucket: bool,
+        of_sessions: bool,
+    ) -> Result<Vec<Vec<Value>>, Failure> {
         let mut answers = vec![Vec::new(); requests.len()];
-        let ragged = self.ragged.as_ref().map(|ragged| (ragged, ragged.zeros(requests)));
+        let ragged = self.ragged.as_ref().map(|ragged| (ragged, ragged.zeros(requests, in_bucket)));
         for (position, output) in outputs.iter().filter_map(Value::as_tensor).enumerate() {
             let too_short = |wanted: usize, axis: usize| {
                 let (name, shape) = (&self.plan.outputs[position].name, output.shape());
@@ -258,7 +275,7 @@ impl Layout {
                 Failure::new(ErrorKind::BadNet, format!("cannot batch: {why}"))
             };
             let padded = ragged.as_ref().and_then(|(it, zeros)| Some((it.output_axis(position)?, it.side, zeros)));
-            let output = &if requests.len() > 1 { output.on_host()? } else { output.clone() };
+            let output = &if requests.len() > 1 && !of_sessions { output.on_host()? } else { output.clone() };
             let (mut corner, row_axis) = (Shape::from_elem(0, output.shape().len()), self.axes.outputs[position]);
             for (request, (inputs, answer)) in requests.iter().zip(&mut answers).enumerate() {
                 let mut shape = Shape::from(output.shape());
@@ -273,7 +290,7 @@ impl Layout {
                     let dim = shape.get_mut(axis).filter(|dim| **dim >= wanted);
                     *dim.ok_or_else(|| too_short(wanted, axis))? = wanted;
                 }
-                answer.push(cut_out(output, &corner, &shape)?.into());
+                answer.push(cut_rows(output, &corner, &shape, row_axis)?.into());
                 corner[row_axis] += shape[row_axis];
             }
         }
