@@ -28,7 +28,7 @@
 //! | Carry state from run to run, for many streams | [`State`], [`Session`] |
 //! | Swap, save or restore weights | [`Workspace`] |
 //! | Add an op type | [`Op`], [`Schema`], [`EngineBuilder::register`], [`EngineBuilder::register_onnx`] |
-//! | Use GPUs and other hosts | [`Device`], [`Load::place`], [`EngineBuilder::host`], [`Worker`] |
+//! | Use GPUs and other hosts | [`Device`], [`Load::place`], [`Load::replicas`], [`EngineBuilder::host`], [`Worker`] |
 //! | See what happens | [`Plan`], [`trace`], [`Observer`], [`Stats`] |
 //! | Test on simulated GPUs and hosts | [`testing`] |
 //!
@@ -53,6 +53,7 @@ mod engine;
 mod error;
 mod file;
 mod graph;
+mod health;
 mod info;
 mod limits;
 mod load;
@@ -81,6 +82,7 @@ pub use error::{Error, Result};
 pub use graph::{Blob, BlobName, ClosureInputs, Graph, Included, OpBuilder};
 #[doc(no_inline)]
 pub use half::{bf16, f16};
+pub use health::{Health, ReplicaInfo};
 pub use info::{ArgInfo, DeviceInfo, GpuCalls, OpTypeInfo};
 pub use limits::Limits;
 pub use load::Load;

@@ -12,6 +12,7 @@ use ringmail_graph::TensorType;
 
 use crate::batch::Batcher;
 use crate::graph::Declared;
+use crate::load::Site;
 use crate::pairing::{Current, Pairing};
 use crate::{
     BoxFuture, CancelToken, CostProfile, Error, ErrorKind, Outputs, Plan, Priority, Result, Stats, Value, Workspace,
@@ -30,6 +31,8 @@ struct Inner {
     output_names: Arc<[Arc<str>]>,
     /// From the cost profile that it was loaded with.
     given_costs: Vec<OpCost>,
+    /// Where its replicas are.
+    sites: Vec<Site>,
 }
 
 impl Drop for Inner {
@@ -69,6 +72,7 @@ impl Net {
         pairing: Pairing,
         declared: Vec<Declared>,
         given_costs: Vec<OpCost>,
+        sites: Vec<Site>,
     ) -> Net {
         let plan = loaded.plan();
         let unused = plan.unused_inputs.iter().map(|name| (name.clone(), None));
@@ -79,7 +83,7 @@ impl Net {
         let mut declared: HashMap<_, _> = declared.into_iter().map(|input| (input.name.clone(), input)).collect();
         let types_of = |name: &str| (declared.remove(name), plan.program.net.input_types.get(name).cloned());
         let input_types = plan.inputs.iter().map(|port| &*port.name).map(types_of).collect();
-        Net(Arc::new(Inner { loaded, batcher, pairing, workspace, inputs, input_types, output_names, given_costs }))
+        Net(Arc::new(Inner { loaded, batcher, pairing, workspace, inputs, input_types, output_names, given_costs, sites }))
     }
 
     /// Begins a run. Give it its inputs, then `.await` it or `.wait()`.
@@ -96,6 +100,10 @@ impl Net {
 
     pub(crate) fn pairing(&self) -> &Pairing {
         &self.0.pairing
+    }
+
+    pub(crate) fn sites(&self) -> &[Site] {
+        &self.0.sites
     }
 
     pub(crate) fn loaded(&self) -> &LoadedNet {
@@ -130,7 +138,7 @@ impl Net {
         CostProfile::new(&self.0.loaded.plan().program.net, costs)
     }
 
-    /// How the net runs.
+    /// How the net runs. Of [replicas](crate::Load::replicas) it shows one: the first GPU of this host, if there is any.
     pub fn plan(&self) -> Plan {
         let batcher = self.0.batcher.as_ref();
         let workspace = self.0.workspace.inner.in_place().into_iter().collect();

@@ -6,7 +6,7 @@
 //!
 //! | Module | Holds |
 //! |---|---|
-//! | `net` | A loaded net, and how a request becomes a run |
+//! | `net` | A loaded net and its replicas, and how a request becomes a run |
 //! | `engine` | Starts and stops the threads and actors |
 //! | [`remote`] | The interface for other hosts |
 //! | `actor`, `run` | The scheduler, CPU, GPU and tracer actors; a run and its steps |
@@ -52,6 +52,7 @@ pub use executor::drive::block_on;
 pub use executor::select::first_of;
 pub use nesting::parent::{BatchKey, Parent};
 pub use net::LoadedNet;
+pub use net::replicas::ReplicaState;
 pub use net::request::{LoadOptions, RunRequest, SessionRequest};
 pub use run::observer::{Observer, OnOpStart, OpStart, OpStop, RunInfo};
 pub use run::root::Callback;

@@ -2,8 +2,8 @@
 //!
 //! | To be implemented | Is asked | To |
 //! |---|---|---|
-//! | [`RemoteHosts`] | When a net is loaded, and at shutdown | Give other hosts their parts |
-//! | [`RemoteParts`] | Before each run of such a net | See that those hosts are ready |
+//! | [`RemoteHosts`] | When a net is loaded, and at shutdown | Split a net among the hosts |
+//! | [`RemoteParts`] | At its load, and before each of its runs | Give those hosts their parts, and see that they are ready |
 //! | [`RemoteHooks`] | As that run starts and drains | Start and end its other parts, and carry its blobs |
 //! | [`RemoteMemory`] | When a value is needed here | Fetch a tensor that another host keeps |
 //!
@@ -12,7 +12,7 @@
 use std::any::Any;
 use std::sync::Arc;
 
-use ringmail_devices::HostName;
+use ringmail_devices::{ErrorKind, Failure};
 use ringmail_graph::Plan;
 
 pub use crate::control::cancel::cancelled;
@@ -31,8 +31,8 @@ use crate::state::workspace::Workspace;
 
 /// The other hosts of one engine.
 pub trait RemoteHosts: Any + Send + Sync {
-    /// Gives each host its part of a net, and its weights.
-    fn load<'a>(&'a self, net: PartsToLoad<'a>) -> Pending<'a, Arc<dyn RemoteParts>>;
+    /// Finds the host for each part of a net, and begins to call them.
+    fn split(&self, net: PartsToLoad<'_>) -> Result<Arc<dyn RemoteParts>, Failure>;
 
     /// The engine is shutting down, so its runs must drain even if a host never ends its part.
     fn hurry(&self);
@@ -41,16 +41,12 @@ pub trait RemoteHosts: Any + Send + Sync {
     fn stop(&self, may_stay: bool) -> bool;
 }
 
-/// A net that has parts on other hosts, or is to have replicas.
+/// A net that has parts on other hosts.
 pub struct PartsToLoad<'a> {
     /// Its plan.
     pub plan: &'a Arc<Plan>,
     /// The workspace of its runs.
     pub workspace: &'a Arc<Workspace>,
-    /// That workspace, or a preview of what it will hold.
-    pub weights: &'a Workspace,
-    /// The hosts that can each take the plan's one remote part.
-    pub replicas: &'a [HostName],
     /// Whether it is an init net.
     pub is_init: bool,
     /// The most CPU ops of one run that may go at once.
@@ -59,11 +55,34 @@ pub struct PartsToLoad<'a> {
 
 /// The parts that one net has on other hosts. Dropping it unloads them.
 pub trait RemoteParts: Send + Sync {
+    /// Waits until each host is up, for one call or else for as many as fit in the time for connecting.
+    fn connect(&self, is_patient: bool) -> Pending<'_, ()>;
+
+    /// Begins to give each host its part, and its weights from the net's workspace or a preview of it.
+    fn send(&self, weights: &Workspace) -> Pending<'static, ()>;
+
+    /// Why a host is down, if one is. It is then called again.
+    fn why_down(&self) -> Option<String>;
+
     /// Takes a run's snapshot of the workspace, and sees that a host is ready for each part.
     fn assign(self: Arc<Self>, bindings: &Bindings, is_urgent: bool) -> Pending<'_, Box<Assignment>>;
 
     /// Lets go of what it holds of the workspace, which has changed.
     fn forget_snapshot(&self);
+}
+
+/// Gives each host its part of a net, and its weights.
+pub(crate) async fn deploy(parts: &dyn RemoteParts, weights: &Workspace) -> Result<(), Failure> {
+    parts.connect(true).await.map_err(unreachable_at_load)?;
+    parts.send(weights).await.map_err(unreachable_at_load)
+}
+
+/// To a load, a host that is lost is a device that the engine lacks.
+pub(crate) fn unreachable_at_load(failure: Failure) -> Failure {
+    match failure.kind {
+        ErrorKind::DeviceLost => Failure { kind: ErrorKind::NoDevice, ..failure },
+        _ => failure,
+    }
 }
 
 /// Makes a run one host's part of a larger one.

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use ringmail_devices::pool::Flow;
-use ringmail_devices::{BufferPool, Clock, Failure, Process, StandardFloats, contain};
+use ringmail_devices::{BufferPool, Clock, Failure, Process, StandardFloats, Timer, contain};
 use ringmail_ops::{Host, SerialHost};
 use tokio::sync::oneshot;
 
@@ -30,6 +30,14 @@ pub(crate) type Chore = Box<dyn FnOnce(&dyn Host) + Send>;
 pub(crate) trait ChoreQueue: Send + Sync {
     /// Queues a chore in the time of `flow`. Its host has the memory and clock of `services`, and stops with `control`.
     fn push(&self, flow: &Arc<Flow>, services: Arc<Services>, control: Arc<Control>, chore: Chore);
+}
+
+struct CancelOnDrop<'a>(&'a Clock, Timer);
+
+impl Drop for CancelOnDrop<'_> {
+    fn drop(&mut self) {
+        self.0.cancel(self.1);
+    }
 }
 
 /// The basic services of one engine.
@@ -130,6 +138,14 @@ impl Services {
     #[inline]
     pub(crate) fn new_id(&self) -> u64 {
         self.next_id.fetch_add(1, Ordering::Relaxed)
+    }
+
+    /// Ends after `duration`, or when the clock stops. It does not move a virtual clock.
+    pub(crate) async fn timer(&self, duration: Duration) {
+        let (due, wait) = oneshot::channel::<()>();
+        let _timer = CancelOnDrop(&self.clock, self.clock.after(duration, move || drop(due)));
+        // The sender is only ever dropped.
+        let _ = wait.await;
     }
 
     /// Waits until no run or chore is in flight.

@@ -94,8 +94,8 @@ pub struct LoadFlags {
     /// Place and order ops by the costs that --save-costs measured
     #[arg(long, value_name = "FILE.json")]
     pub costs: Option<PathBuf>,
-    /// Put the whole net on this host too, and spread the runs over those given; repeatable
-    #[arg(long, value_name = "NAME")]
+    /// Put the whole net here too, and spread the runs: a device, a host's name, or `gpus` for every local GPU; repeatable
+    #[arg(long, value_name = "WHERE")]
     pub replica: Vec<String>,
     /// Drop the waits that exist only because a name is reused, by giving each write its own buffer
     #[arg(long)]
@@ -231,6 +231,9 @@ pub struct GenerateFlags {
     /// Run it on `cpu` or `gpu:N`
     #[arg(long, value_name = "DEVICE")]
     pub place: Option<Device>,
+    /// Run it here too, and spread the prompts: `cpu`, `gpu:N`, or `gpus` for every local GPU; repeatable
+    #[arg(long, value_name = "WHERE", conflicts_with = "place")]
+    pub replica: Vec<String>,
     /// The narrowest type for the operands of products: float32, bfloat16 or float16 [default: the model's own]
     #[arg(long, value_name = "P")]
     pub precision: Option<Precision>,

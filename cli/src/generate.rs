@@ -100,7 +100,7 @@ fn options(flags: &GenerateFlags) -> Options {
 fn load(flags: &GenerateFlags, engine: &Engine, folder: &Folder) -> Outcome<Generator> {
     let _progress = Progress::start(format!("loading {}", flags.folder.display()), None);
     let loading = Generator::load_with(engine, folder, |load| {
-        let load = flags.place.into_iter().fold(load, ringmail::Load::place);
+        let load = flags.place.into_iter().fold(load, ringmail::Load::place).replicas(&flags.replica);
         flags.precision.into_iter().fold(load, ringmail::Load::precision)
     });
     engine.block_on(loading).map_err(refused)

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
-use ringmail_actors::remote::{PartsToLoad, Pending, RemoteHosts, RemoteParts, Services};
+use ringmail_actors::remote::{PartsToLoad, RemoteHosts, RemoteParts, Services};
 use ringmail_actors::{Runtime, block_on, shut_down};
 use ringmail_devices::{ErrorKind, Failure, HostName};
 
@@ -148,8 +148,8 @@ impl Hosts {
 }
 
 impl RemoteHosts for Hosts {
-    fn load<'a>(&'a self, net: PartsToLoad<'a>) -> Pending<'a, Arc<dyn RemoteParts>> {
-        Box::pin(async move { Ok(SplitNet::load(&self.services, &self.config, &self.dialers, net).await? as _) })
+    fn split(&self, net: PartsToLoad<'_>) -> Result<Arc<dyn RemoteParts>, Failure> {
+        Ok(Arc::new(SplitNet::new(&self.services, &self.config, &self.dialers, &net)?))
     }
 
     fn hurry(&self) {

@@ -40,7 +40,7 @@ impl Generator {
         let batching = Batching::new(BATCH_ROWS, BATCH_WAIT);
         let batching = decoder.mask().into_iter().fold(batching, |batching, mask| batching.ragged(mask, 1));
         // With one run at a time, streams that step at once come to share it, and so read the weights once.
-        let net = options(load.pages(usize::MAX).batching(batching).max_runs(1)).await?;
+        let net = options(load.pages(usize::MAX).batching(batching).max_runs_per_replica(1)).await?;
         let (folder, next_seed) = (folder.clone(), engine.seed().into());
         let shared = Shared { folder, decoder, next_seed, prefixes: Prefixes::default(), readers: Arc::default() };
         Ok(Generator { net, shared: Arc::new(shared) })

@@ -1,7 +1,7 @@
-//! Puts ops on other hosts, by rules or as replicas.
+//! Puts ops on other hosts by rules.
 
 use ringmail_cluster::PlaceRule;
-use ringmail_devices::{DeviceInternals, HostName};
+use ringmail_devices::DeviceInternals;
 use ringmail_graph::{Net, OpDef, OpKind};
 
 use crate::{Device, Error, ErrorKind, ParseError, Result};
@@ -23,7 +23,7 @@ fn selects(rule: &PlaceRule, index: usize, def: &OpDef) -> bool {
 }
 
 /// The ops that name no host and can be sent to one.
-fn free_ops(net: &mut Net) -> impl Iterator<Item = (usize, &mut OpDef)> {
+pub(super) fn free_ops(net: &mut Net) -> impl Iterator<Item = (usize, &mut OpDef)> {
     let is_free = |def: &OpDef| !matches!(def.kind, OpKind::Given(..)) && def.named_host() == Ok(None);
     net.ops.iter_mut().enumerate().filter(move |(_, def)| is_free(def))
 }
@@ -43,19 +43,6 @@ pub(crate) fn apply_rules<'a>(net: &mut Net, rules: impl Iterator<Item = &'a Pla
         }
     }
     Ok(())
-}
-
-/// Plans a net with replicas for the first of them. Gives them all, each once.
-pub(crate) fn put_on_replicas(net: &mut Net, names: &[String]) -> Result<Vec<HostName>> {
-    let mut hosts: Vec<HostName> = Vec::new();
-    for name in names {
-        let host = name.parse().map_err(|why| Error::new(ErrorKind::Settings, why))?;
-        hosts.extend(Some(host).filter(|host| !hosts.contains(host)));
-    }
-    if let Some(first) = names.first() {
-        free_ops(net).for_each(|(_, def)| def.host = Some(first.clone()));
-    }
-    Ok(hosts)
 }
 
 #[cfg(test)]

@@ -2,12 +2,14 @@
 
 mod host_rules;
 mod placement;
+mod replicas;
 mod steps;
 
 use std::ops::{Bound, RangeBounds};
 use std::sync::Arc;
 
 use placement::Placing;
+pub(crate) use replicas::Site;
 use ringmail_actors::{LoadOptions, NonBlocking, OnOpStart};
 use ringmail_cluster::PlaceRule;
 use ringmail_graph::Request;
@@ -163,6 +165,13 @@ impl Load {
         self
     }
 
+    /// As [`max_runs`](Self::max_runs), times the number of [`replicas`](Self::replicas) if there are any. A session's run then
+    /// waits only for those of its own replica.
+    pub fn max_runs_per_replica(mut self, count: usize) -> Load {
+        self.options.max_runs_per_replica = Some(count);
+        self
+    }
+
     /// Caps how many of this net's runs may wait for their turn. Later ones fail at once as overloaded, so that a flood
     /// for one net does not fill the engine's queue.
     pub fn max_queued(mut self, count: usize) -> Load {
@@ -253,12 +262,25 @@ impl Load {
         self
     }
 
-    /// Puts the whole net on each of these hosts, apart from its closures. The net must write no state.
+    /// Puts the whole net on each of these, behind the one [`Net`]. It must write no blob of its workspace.
     ///
-    /// Each run goes to the host with the fewest in flight, and starts again on another if its host is lost. Loading
-    /// needs one of them to be up.
-    pub fn replicas(mut self, hosts: impl IntoIterator<Item = impl AsRef<str>>) -> Load {
-        self.replicas.extend(owned(hosts));
+    /// Each is a device such as `gpu:0`, `cpu` or `tower/gpu:1`, a host's name, or `gpus` for every GPU of this host. A
+    /// device takes the place of any GPU that the net names, and of [`place`](Self::place). Closures stay on this host.
+    ///
+    /// Each run goes where it should end soonest. If its replica is lost, hangs or is out of memory, it starts again on
+    /// another, so an op with side effects may run twice. A [`Session`](crate::Session) stays with one replica of this
+    /// host. Loading needs one replica to be up, and [`Net::health`] tells how they are doing.
+    ///
+    /// ```
+    /// use ringmail::{Engine, Graph};
+    ///
+    /// let relu = Graph::from_bytes(r#"op { type: "Relu" input: "x" output: "y" }"#)?;
+    /// let net = Engine::builder().simulate_gpus(2).build()?.load(relu).replicas(["gpus", "cpu"]).wait()?;
+    /// assert!(net.replicas().iter().map(|replica| replica.name()).eq(["gpu:0", "gpu:1", "cpu"]));
+    /// # Ok::<(), ringmail::Error>(())
+    /// ```
+    pub fn replicas(mut self, places: impl IntoIterator<Item = impl AsRef<str>>) -> Load {
+        self.replicas.extend(owned(places));
         self
     }
 

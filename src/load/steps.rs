@@ -10,6 +10,7 @@ use ringmail_graph::infer::Weights;
 use ringmail_graph::plan::Port;
 use ringmail_graph::{Name, OpKind, Request};
 
+use super::replicas::{self, Site};
 use super::{Load, host_rules, placement};
 use crate::batch::{Batcher, Layout};
 use crate::graph::FirstValue;
@@ -60,7 +61,9 @@ fn names_set_by(setup: &[Graph]) -> impl Iterator<Item = Arc<str>> {
     names_written_by(setup).chain(declared).map(Arc::from)
 }
 
-fn make_plan(engine: &Engine, graph: Graph, mut request: Request) -> Result<ringmail_graph::Plan> {
+/// With a `site`, the plan is for the replica there.
+fn make_plan(engine: &Engine, mut graph: Graph, mut request: Request, site: Option<Site>) -> Result<ringmail_graph::Plan> {
+    site.inspect(|site| site.take(&mut graph, &mut request));
     let Graph { mut net, source, inputs, private, mistake, .. } = graph;
     if let Some(mistake) = mistake {
         return Err(Error::new(ErrorKind::BadNet, mistake));
@@ -72,7 +75,8 @@ fn make_plan(engine: &Engine, graph: Graph, mut request: Request) -> Result<ring
     request.inputs.extend(inputs.into_iter().map(|input| input.name));
     let plan = ringmail_graph::Plan::new(Arc::new(net), &engine.0.config().registry, &request);
     let checked = plan.and_then(|plan| mix_ups::check_input_names(&plan).map(|()| plan));
-    checked.map_err(in_source(source.as_ref()))
+    let plan = checked.map_err(in_source(source.as_ref()))?;
+    site.map_or(Ok(()), |site| site.check(&plan)).map(|()| plan)
 }
 
 impl Load {
@@ -88,8 +92,11 @@ impl Load {
         Ok(())
     }
 
+    /// A replica has the whole net, so no rule applies to one.
     fn give_ops_hosts(&mut self) -> Result<()> {
-        self.options.replicas = host_rules::put_on_replicas(&mut self.graph.net, &self.replicas)?;
+        if !self.replicas.is_empty() {
+            return Ok(());
+        }
         host_rules::apply_rules(
             &mut self.graph.net,
             self.rules.iter().chain(&Hosts::of(&self.engine.0).settings().place),
@@ -109,12 +116,14 @@ impl Load {
             let gathered = self.placing.gather(&self.engine, self.workspace.as_ref(), &setup, &self.options);
             self.request.auto = Some(ringmail_actors::block_on(gathered)?);
         }
+        let sites = replicas::sites(&self.engine, &self.replicas)?;
+        let site = sites.get(replicas::shown(&sites)).copied();
         let named: HashSet<_> =
             self.graph.inputs.iter().map(|input| &input.name).chain(&self.request.inputs).cloned().collect();
         let values = placement::foresee(&self.engine, self.workspace.as_ref(), &setup);
         let weights: Weights = values.iter().collect();
         let request = Request { weights: weights.clone(), ..self.request };
-        let plan = make_plan(&self.engine, self.graph, request)?;
+        let plan = make_plan(&self.engine, self.graph, request, site)?;
         let is_guessed =
             |port: &Port| !named.contains(&*port.name) && !plan.program.net.input_types.contains_key(&*port.name);
         // Where weights are missing, they pass for inputs.
@@ -126,10 +135,20 @@ impl Load {
         Ok(Plan::new(Arc::new(plan), &values, mixing.as_ref(), self.batching.is_some()))
     }
 
+    async fn sites(&mut self) -> Result<Vec<Site>> {
+        let (engine, names) = (self.engine.clone(), std::mem::take(&mut self.replicas));
+        if names.is_empty() {
+            return Ok(Vec::new());
+        }
+        self.engine.0.compute(move || replicas::sites(&engine, &names)).await.map_err(Error::from_failure)?
+    }
+
     pub(super) async fn load(mut self) -> Result<Net> {
         self.engine.0.process().check().map_err(Error::from_failure)?;
         self.give_ops_hosts()?;
         self.complete_options()?;
+        let sites = self.sites().await?;
+        let (shown, site) = (replicas::shown(&sites), sites.get(replicas::shown(&sites)).copied());
         let Load {
             engine,
             mut graph,
@@ -164,8 +183,10 @@ impl Load {
             let trial = Request { workspace: names, ..request.clone() };
             let (planner, source, graph) = (engine.clone(), graph.source.clone(), graph.clone());
             let plan =
-                engine.0.compute(move || make_plan(&planner, graph, trial)).await.map_err(Error::from_failure)??;
-            engine.0.check_gpus(&plan.gpus).await.map_err(in_source(source.as_ref()))?;
+                engine.0.compute(move || make_plan(&planner, graph, trial, site)).await.map_err(Error::from_failure)??;
+            if site.is_none() {
+                engine.0.check_gpus(&plan.gpus).await.map_err(in_source(source.as_ref()))?;
+            }
             layout_of(&Arc::new(plan))?;
         }
         let hidden = graph.inputs.iter().map(|input| &input.name).chain(&request.inputs);
@@ -190,14 +211,22 @@ impl Load {
             request.auto = Some(placing.gather(&engine, Some(&view), &[], &options).await?);
         }
         let (given_costs, source) = (options.costs.clone(), graph.source.clone());
-        let plan = plan_for(&view, graph, request).await?;
+        let mut plans = Vec::new();
+        for &site in &sites {
+            plans.push((site.device(), plan_for(&view, graph.clone(), request.clone(), Some(site)).await?));
+        }
+        let plan = match plans.get(shown) {
+            Some((_, plan)) => plan.clone(),
+            None => plan_for(&view, graph, request, None).await?,
+        };
         if let Some(note) = plan.precision_note {
             tracing::warn!("{note}");
         }
         let (layout, pairing) = layout_of(&plan)?;
         let (runtime, own) = (&engine.0, workspace.inner.clone());
-        let loaded = match draft {
-            Some(draft) => LoadedNet::with_draft(runtime, plan, own, (draft, view.inner), options).await,
+        let loaded = match draft.map(|draft| (draft, view.inner)) {
+            draft if site.is_some() => LoadedNet::with_replicas(runtime, (plans, shown), own, draft, options).await,
+            Some(draft) => LoadedNet::with_draft(runtime, plan, own, draft, options).await,
             None => LoadedNet::new(runtime, plan, own, options).await,
         };
         let loaded = loaded.map_err(in_source(source.as_ref()))?;
@@ -207,17 +236,17 @@ impl Load {
             // It fails only once the engine has shut down, as all of the net's runs then do.
             batcher = engine.0.compute(move || Batcher::new(own, net, layout, &batching)).await.ok();
         }
-        Ok(Net::new(loaded, workspace, batcher, pairing, declared, given_costs))
+        Ok(Net::new(loaded, workspace, batcher, pairing, declared, given_costs, sites))
     }
 }
 
-async fn plan_for(workspace: &Workspace, graph: Graph, mut request: Request) -> Result<Arc<ringmail_graph::Plan>> {
+async fn plan_for(workspace: &Workspace, graph: Graph, mut request: Request, site: Option<Site>) -> Result<Arc<ringmail_graph::Plan>> {
     let blobs = workspace.inner.in_place();
     request.workspace = blobs.iter().map(|(name, _)| name.clone()).collect();
     request.weights = blobs.iter().map(|(name, value)| (name, value)).collect();
     drop(blobs);
     let engine = workspace.engine.clone();
-    let planned = workspace.engine.0.compute(move || make_plan(&engine, graph, request)).await;
+    let planned = workspace.engine.0.compute(move || make_plan(&engine, graph, request, site)).await;
     planned.map_err(Error::from_failure)?.map(Arc::new)
 }
 
@@ -256,7 +285,7 @@ async fn set_up(workspace: &Workspace, mut setup: Graph, mirror_state: bool) -> 
         }
         let request = Request { is_init: true, inputs_are_complete: true, mirror_state, ..Request::default() };
         let options = LoadOptions { max_parallel_ops: setup.net.num_workers, is_init: true, ..LoadOptions::default() };
-        let plan = plan_for(workspace, setup, request).await?;
+        let plan = plan_for(workspace, setup, request, None).await?;
         let init = LoadedNet::new(&workspace.engine.0, plan, workspace.inner.clone(), options).await;
         init.map_err(in_source(source.as_ref()))?
             .run(RunRequest::default())

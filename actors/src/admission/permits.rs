@@ -84,6 +84,27 @@ pub(crate) struct Permits {
     among_own: Option<Permit>,
     among_all: Option<Permit>,
     in_window: Option<Permit>,
+    attempt: Option<Box<Attempt>>,
+}
+
+/// What a run on a replica has in place of permits of its own.
+pub(crate) struct Attempt {
+    /// The number of the request, among those of all the replicas.
+    pub number: u64,
+    /// Its share in the request's permits, and its slot on the replica.
+    pub _held: Box<dyn Send + Sync>,
+}
+
+impl Permits {
+    pub fn of_attempt(attempt: Attempt) -> Permits {
+        Permits { attempt: Some(Box::new(attempt)), ..Permits::default() }
+    }
+
+    /// The run's number, if that is settled already.
+    #[inline]
+    pub fn run_number(&self) -> Option<u64> {
+        self.attempt.as_ref().map(|attempt| attempt.number)
+    }
 }
 
 /// The permits that a request has been given, before it starts.
@@ -127,6 +148,11 @@ impl NetAdmission {
         }
     }
 
+    /// Another with the same queue, and a limit of its own on the runs in flight.
+    pub fn with_own_limit(&self, max_runs: usize) -> NetAdmission {
+        NetAdmission { queue: self.queue.clone(), ..NetAdmission::new(self.engine.clone(), None, Some(max_runs), None) }
+    }
+
     /// The permits of a run, if they are free.
     #[inline(always)]
     pub fn try_admit(&self) -> Option<Permits> {
@@ -138,7 +164,7 @@ impl NetAdmission {
             Some(own) => Some(own.try_enter()?),
             None => None,
         };
-        Some(Permits { write_lock, among_own, among_all: Some(self.engine.runs.try_enter()?), in_window: None })
+        Some(Permits { write_lock, among_own, among_all: Some(self.engine.runs.try_enter()?), ..Permits::default() })
     }
 
     /// Takes the workspace's lock, then a permit among the net's runs, then one among the engine's.

@@ -7,9 +7,8 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use ringmail_cuda::CudaSettings;
 use ringmail_devices::sim::MemoryUse;
-use ringmail_devices::{Clock, Device, ErrorKind, Failure, HostName, Process, Timer};
+use ringmail_devices::{Clock, Device, ErrorKind, Failure, HostName, Process};
 use ringmail_trace::TraceSettings;
-use tokio::sync::oneshot;
 
 use super::audit::Audit;
 use super::janitor::Janitor;
@@ -33,14 +32,6 @@ use crate::state::workspace::Workspace;
 
 fn cannot_start(error: std::io::Error) -> Failure {
     Failure::new(ErrorKind::Settings, format!("cannot start the engine: {error}"))
-}
-
-struct CancelOnDrop<'a>(&'a Clock, Timer);
-
-impl Drop for CancelOnDrop<'_> {
-    fn drop(&mut self) {
-        self.0.cancel(self.1);
-    }
 }
 
 /// What an engine owns, and stops in order.
@@ -196,11 +187,7 @@ impl Runtime {
         if self.process().is_parent() {
             return;
         }
-        let (due, wait) = oneshot::channel::<()>();
-        let clock = self.services().clock();
-        let _timer = CancelOnDrop(clock, clock.after(duration, move || drop(due)));
-        // The sender is only ever dropped.
-        let _ = self.services().driver().drive(wait).await;
+        self.services().driver().drive(self.services().timer(duration)).await;
     }
 
     /// Computes something on a worker, so that the caller's runtime is not held up.

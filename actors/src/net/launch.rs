@@ -69,6 +69,7 @@ impl LoadedNet {
             || (request.timing.is_some() && self.forecast.has_window())
             || self.audit.is_some()
             || self.remote.is_some()
+            || self.replicas.is_some()
             || request.assignment.is_some()
             || request.step().is_some()
             || request.inputs.iter().any(|input| !device_of(input).is_cpu());
@@ -107,7 +108,12 @@ impl LoadedNet {
             Box::pin(self.take_turn(control, &mut request)).await?;
         }
         let is_accepted = request.is_accepted();
-        let Reservation { permits, waiting, asked } = self.admit(&mut request, is_accepted).await?;
+        let reservation = self.admit(&mut request, is_accepted).await?;
+        if let Some(replicas) = &self.replicas {
+            let answered = replicas.answer(self, control, request, reservation, is_accepted, audited);
+            return answered.await.map(|()| Started { brief_time: None });
+        }
+        let Reservation { permits, waiting, asked } = reservation;
         let assignment = match &self.remote {
             Some(parts) => {
                 Some(parts.clone().assign(self.context.bindings(), request.priority == Priority::High).await?)
@@ -143,7 +149,7 @@ impl LoadedNet {
         };
         let mut reservation = match request.reservation.take() {
             Some(reservation) => *reservation,
-            None => self.admission.admit(wish).await?,
+            None => self.admission_for(request.session.as_ref().and_then(|it| it.binding.as_deref())).admit(wish).await?,
         };
         // Those in the window may need the worker of an op that is blocked.
         let may_wait = !request.no_wait && !request.parent.as_ref().is_some_and(|parent| parent.nesting.holds_worker);
@@ -163,8 +169,8 @@ impl LoadedNet {
         audited: Option<&Audited>,
     ) -> Started {
         let Granted { admitted, binding, frame, assignment, asked } = granted;
-        let mut params =
-            assignment.as_ref().and_then(|assignment| assignment.params).unwrap_or_else(|| self.next_run());
+        let given = assignment.as_ref().and_then(|assignment| assignment.params);
+        let mut params = given.unwrap_or_else(|| self.next_run(&admitted.permits));
         params.is_checked |= self.services().config().sanity_check.watches(params.number);
         if let Some(audited) = audited {
             let far_state = assignment.as_ref().map(|assignment| assignment.far_state.clone()).unwrap_or_default();
@@ -188,8 +194,8 @@ impl LoadedNet {
 
     /// Gives a run that is no part of another its number and its seed.
     #[inline]
-    fn next_run(&self) -> RunParams {
-        let number = self.runs.fetch_add(1, Ordering::Relaxed);
+    fn next_run(&self, permits: &Permits) -> RunParams {
+        let number = permits.run_number().unwrap_or_else(|| self.runs.fetch_add(1, Ordering::Relaxed));
         let seed = mix_seed(self.services().config().seed, if self.is_init { !number } else { number });
         RunParams { number, seed, is_traced: false, is_checked: false }
     }

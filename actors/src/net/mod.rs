@@ -1,6 +1,7 @@
 //! A loaded net, and how its callers wait for their runs.
 
 mod launch;
+pub(crate) mod replicas;
 pub(crate) mod request;
 mod turn;
 
@@ -10,6 +11,7 @@ use std::sync::atomic::AtomicU64;
 use std::time::{Duration, Instant};
 
 use launch::{Audited, Start, Started};
+use replicas::Replicas;
 use request::{LoadOptions, RunRequest};
 use ringmail_devices::{ErrorKind, Failure, Value};
 use ringmail_graph::Plan;
@@ -28,7 +30,7 @@ use crate::executor::drive::block_on;
 use crate::executor::select::either;
 use crate::nesting::current::{current_parent, is_in_any_op, is_in_op_of};
 use crate::nesting::parent::BatchKey;
-use crate::remote::{PartsToLoad, RemoteParts};
+use crate::remote::{PartsToLoad, RemoteParts, deploy};
 use crate::run::context::NetContext;
 use crate::run::watcher::Watcher;
 use crate::schedule::costs::OpCost;
@@ -43,6 +45,8 @@ use crate::state::workspace::{Draft, Workspace};
 /// A net with its workspace, ready to run.
 pub struct LoadedNet {
     remote: Option<Arc<dyn RemoteParts>>,
+    /// If it has any, its runs are made on them, and its context is that of one of them.
+    replicas: Option<Box<Replicas>>,
     admission: NetAdmission,
     forecast: Arc<Forecast>,
     /// It is there if each run is to be compared with the sequential interpreter.
@@ -102,22 +106,30 @@ impl LoadedNet {
         weights: &Workspace,
         options: LoadOptions,
     ) -> Result<Arc<LoadedNet>, Failure> {
-        let LoadOptions { max_parallel_ops, max_runs, max_queued, observers, is_init, replicas, costs } = options;
+        let LoadOptions { max_parallel_ops, max_runs, max_queued, observers, is_init, replica, costs, .. } = options;
+        let max_runs = max_runs.into_iter().chain(options.max_runs_per_replica).min();
         let (services, actors, engine) = (runtime.services(), runtime.actors(), runtime.admission());
-        runtime.check_gpus(&plan.gpus).await?;
+        match runtime.check_gpus(&plan.gpus).await {
+            // The other replicas take its runs.
+            Err(failure) if failure.kind == ErrorKind::DeviceLost && replica.is_some() => {}
+            checked => checked?,
+        }
         let workers = max_parallel_ops.unwrap_or(usize::MAX).clamp(1, services.config().workers);
-        let settings = PlanSettings { workers, costs };
+        let settings = PlanSettings { workers, costs, replica: replica.unwrap_or(0) };
         let bindings =
             Bindings::new(services.clone(), actors.clone(), plan.clone(), settings, workspace.clone()).await?;
         runtime.janitor().look_after(&bindings);
         let watcher = Watcher::new(services, actors.tracer().clone(), &plan.program.net, &observers, is_init)?;
 
         let mut remote = None;
-        if !plan.workers.is_empty() || !replicas.is_empty() {
+        if !plan.workers.is_empty() {
             let none = || Failure::new(ErrorKind::NoDevice, "the net needs other hosts, but this engine knows none");
-            let (plan, workspace, replicas) = (&plan, &workspace, &replicas[..]);
-            let net = PartsToLoad { plan, workspace, weights, replicas, is_init, max_parallel_ops };
-            let parts = runtime.remote_hosts().ok_or_else(none)?.load(net).await?;
+            let net = PartsToLoad { plan: &plan, workspace: &workspace, is_init, max_parallel_ops };
+            let parts = runtime.remote_hosts().ok_or_else(none)?.split(net)?;
+            // Replicas are deployed together, as some may be down.
+            if replica.is_none() {
+                services.driver().drive(deploy(&*parts, weights)).await?;
+            }
             let weak = Arc::downgrade(&parts);
             bindings.on_outdated(move || weak.upgrade().iter().for_each(|parts| parts.forget_snapshot()));
             remote = Some(parts);
@@ -130,6 +142,7 @@ impl LoadedNet {
         let write_lock = plan.writes_state().then(|| workspace.write_lock().clone());
         Ok(Arc::new(LoadedNet {
             remote,
+            replicas: None,
             admission: NetAdmission::new(engine.clone(), write_lock, max_runs, max_queued),
             forecast: Forecast::new(!plan.program.cpu_only || !plan.workers.is_empty()),
             audit: services.config().audit.then(|| runtime.audit().clone()),
@@ -161,9 +174,13 @@ impl LoadedNet {
         self.context.workspace()
     }
 
-    /// The binding for the workspace as it is now.
+    /// The binding for the workspace as it is now. With replicas, it is that of the one which is best for a new session.
     pub async fn binding(&self) -> Result<Arc<Binding>, Failure> {
-        self.context.bindings().current().await
+        match &self.replicas {
+            // Boxed, as every run's future would otherwise have room for it.
+            Some(replicas) => Box::pin(replicas.binding_for_session()).await,
+            None => self.context.bindings().current().await,
+        }
     }
 
     #[cfg(test)]

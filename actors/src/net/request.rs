@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use ringmail_devices::{HostName, Value};
+use ringmail_devices::Value;
 
 use crate::admission::forecast::RunTiming;
 use crate::admission::permits::Reservation;
@@ -30,8 +30,10 @@ pub struct LoadOptions {
     pub observers: Vec<Arc<dyn Observer>>,
     /// Whether this is an init net.
     pub is_init: bool,
-    /// The workers that can each take the plan's one remote part.
-    pub replicas: Vec<HostName>,
+    /// The most runs in flight for each replica, or for the net if it has none.
+    pub max_runs_per_replica: Option<usize>,
+    /// Its position among the replicas of a net, if it is one.
+    pub replica: Option<usize>,
     /// What ops are known to take, as from [`LoadedNet::costs`](super::LoadedNet::costs). Each counts as a first timing.
     pub costs: Vec<OpCost>,
 }

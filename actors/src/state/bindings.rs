@@ -97,6 +97,11 @@ impl Bindings {
         &self.workspace
     }
 
+    /// How many sessions and runs have the current binding.
+    pub(crate) fn holders(&self) -> usize {
+        self.cache.lock().binding.as_ref().map_or(0, |binding| Arc::strong_count(binding) - 1)
+    }
+
     /// Has `let_go` called whenever the workspace has replaced a version.
     pub(crate) fn on_outdated(&self, let_go: impl Fn() + Send + Sync + 'static) {
         self.on_outdated.get_or_init(|| Box::new(let_go));

@@ -25,12 +25,15 @@ pub(crate) struct PlanSettings {
     pub workers: usize,
     /// What ops are known to take.
     pub costs: Vec<OpCost>,
+    /// Which of a net's replicas they are for. It is zero if there are none.
+    pub replica: usize,
 }
 
 pub(crate) struct LoadedPlan {
     plan: Arc<Plan>,
     tuner: Arc<Tuner>,
     exits: Exits,
+    replica: usize,
     traced: Arc<TracedPlan>,
     constants: Mutex<Arc<Constants>>,
     /// The padding keeps what each run writes, here and in the count of an `Arc`, from what all cores read.
@@ -59,6 +62,7 @@ impl LoadedPlan {
         Arc::new(LoadedPlan {
             tuner: Tuner::new(plan.program.clone(), config, settings.workers, &settings.costs),
             exits: Exits::of(&plan),
+            replica: settings.replica,
             constants: Mutex::default(),
             traced: TracedPlan::new(plan.clone(), settings.workers),
             idle: CachePadded::default(),
@@ -79,6 +83,10 @@ impl LoadedPlan {
     #[inline]
     pub fn exits(&self) -> &Exits {
         &self.exits
+    }
+
+    pub fn replica(&self) -> usize {
+        self.replica
     }
 
     pub fn traced(&self) -> &Arc<TracedPlan> {

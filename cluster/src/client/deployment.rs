@@ -1,6 +1,5 @@
 //! One part of a net on one worker: it is sent once for each session, and each weight once for its content.
 
-use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, OnceLock, Weak};
 
 use parking_lot::Mutex;
@@ -47,8 +46,6 @@ impl Drop for Bound {
 
 pub(super) struct Deployment {
     pub dialer: Arc<Dialer>,
-    /// The runs that have chosen it and not yet drained.
-    pub load: AtomicUsize,
     services: Arc<Services>,
     plan: Arc<Plan>,
     /// The place of its part among the plan's.
@@ -79,8 +76,8 @@ impl Deployment {
         dialer: Arc<Dialer>,
         options: Options,
     ) -> Arc<Deployment> {
-        let (load, bound, placed) = Default::default();
-        Arc::new(Deployment { dialer, load, services, plan, part, options, bound, placed })
+        let (bound, placed) = Default::default();
+        Arc::new(Deployment { dialer, services, plan, part, options, bound, placed })
     }
 
     /// The binding, if the worker is up and has exactly these weights.

@@ -2,14 +2,13 @@
 //!
 //! The client starts a **remote part** on each worker, and its own part runs as any net does. Its run does not drain
 //! until every remote part has ended or been lost, so it is decided knowing of them all, and only then publishes the
-//! state that they made. Whatever fails the run cancels those parts, and whatever fails one of them fails the run. The
-//! one exception is the loss of a replica, whose part starts again on another with the same seed and inputs.
+//! state that they made. Whatever fails the run cancels those parts, and whatever fails one of them fails the run.
 
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 use ringmail_actors::remote::{Control, RemoteHooks, RunHold, RunParams};
-use ringmail_devices::{Device, DeviceInternals, ErrorKind, Failure, HostName, Timer, Value};
+use ringmail_devices::{Device, DeviceInternals, Failure, HostName, Timer, Value};
 use ringmail_graph::plan::hosts::PartLinks;
 use ringmail_ops::exec::Started;
 use ringmail_ops::{OpError, OpResult};
@@ -17,9 +16,9 @@ use ringmail_trace::{PartOutline, PartRecord, PartTrace};
 
 use super::deployment::Bound;
 use super::kept_tensor::KeptTensor;
-use super::split::{LoadGuard, Snapshot, SplitNet, StateSource, part_of};
+use super::split::{Snapshot, SplitNet, StateSource, part_of};
 use crate::arrivals::Blobs;
-use crate::dialer::about;
+use crate::dialer::Dialer;
 use crate::session::{RunListener, Session};
 use crate::wire::message::{Address, Ended, Kept, Start, ToWorker};
 use crate::wire::pieces::MessageOwner;
@@ -28,7 +27,7 @@ use crate::wire::values::Packed;
 
 /// A worker's share of a run.
 pub(super) struct RemotePart {
-    claim: LoadGuard,
+    dialer: Arc<Dialer>,
     bound: Arc<Bound>,
     state: Vec<StateSource>,
     /// It is `None` until the remote part has started, and once its worker is lost.
@@ -38,8 +37,8 @@ pub(super) struct RemotePart {
 }
 
 impl RemotePart {
-    pub fn new(claim: LoadGuard, bound: Arc<Bound>, state: Vec<StateSource>) -> RemotePart {
-        RemotePart { claim, bound, state, address: None, started_ns: 0, has_ended: false }
+    pub fn new(dialer: Arc<Dialer>, bound: Arc<Bound>, state: Vec<StateSource>) -> RemotePart {
+        RemotePart { dialer, bound, state, address: None, started_ns: 0, has_ended: false }
     }
 
     fn session(&self) -> &Arc<Session> {
@@ -64,9 +63,6 @@ struct Progress {
     parts: Vec<RemotePart>,
     /// It is there for as long as a remote part keeps the run from draining.
     hold: Option<RunHold>,
-    /// With replicas: the workers so far, and what another would have to be sent.
-    tried: Vec<HostName>,
-    sent: Vec<(u32, Packed)>,
     /// Once the remote parts have been cancelled, this ends the wait for them.
     give_up: Option<Timer>,
 }
@@ -92,11 +88,10 @@ impl DistributedRun {
         split: Arc<SplitNet>,
         snapshot: Arc<Snapshot>,
         parts: Vec<RemotePart>,
-        tried: Vec<HostName>,
         is_urgent: bool,
     ) -> Arc<DistributedRun> {
         let (snapshot, progress) =
-            (Mutex::new(Some(snapshot)), Mutex::new(Progress { parts, tried, ..Progress::default() }));
+            (Mutex::new(Some(snapshot)), Mutex::new(Progress { parts, ..Progress::default() }));
         Arc::new(DistributedRun {
             split,
             snapshot,
@@ -109,13 +104,6 @@ impl DistributedRun {
 
     fn identity(&self) -> &RunIdentity {
         self.identity.get().expect("workers hear of a run only once it has begun")
-    }
-
-    /// Whether another replica may succeed where one has failed so: it is full, shutting down, or has lost a GPU.
-    fn may_retry(&self, failure: &Failure) -> bool {
-        matches!(failure.kind, ErrorKind::DeviceLost | ErrorKind::Overloaded)
-            && self.split.has_spare(&self.progress.lock().tried)
-            && !self.identity().control.is_stopped()
     }
 
     fn fail(&self, failure: Failure) {
@@ -138,7 +126,7 @@ impl DistributedRun {
         for (part, remote) in progress.parts.iter_mut().enumerate() {
             let Some(address) = remote.address else { continue };
             let channels = self.split.plan.workers[part].state.iter().map(|&(channel, _)| channel);
-            let (mut state, mut sent) = (Vec::new(), progress.sent.clone());
+            let (mut state, mut sent) = (Vec::new(), Vec::new());
             for (channel, source) in channels.zip(std::mem::take(&mut remote.state)) {
                 match source {
                     StateSource::Held(version) => state.push((channel, version)),
@@ -197,23 +185,6 @@ impl DistributedRun {
             hold.release();
         }
     }
-
-    async fn retry(self: &Arc<Self>) -> Result<(), Failure> {
-        let (snapshot, mut tried) = (self.snapshot.lock().clone(), self.progress.lock().tried.clone());
-        let Some(snapshot) = snapshot else { return Ok(()) };
-        let remote = self.split.prepare_part(0, &snapshot, &mut tried).await?;
-        let mut progress = self.progress.lock();
-        // A run that stops from here on finds the new remote part to cancel.
-        if self.identity().control.is_stopped() || progress.parts.is_empty() {
-            return Err(about(remote.session().host, ErrorKind::Cancelled, "is not needed"));
-        }
-        let (has_ended, _old) = (progress.parts[0].has_ended, std::mem::replace(&mut progress.parts[0], remote));
-        (progress.parts[0].has_ended, progress.tried) = (has_ended, tried);
-        let losses = self.start_parts(&mut progress);
-        drop(progress);
-        losses.into_iter().for_each(|(session, loss)| self.clone().lost(&session, loss));
-        Ok(())
-    }
 }
 
 impl RunListener for DistributedRun {
@@ -222,15 +193,13 @@ impl RunListener for DistributedRun {
     }
 
     fn failed(&self, failure: Failure) {
-        if !self.may_retry(&failure) {
-            self.fail(failure);
-        }
+        self.fail(failure);
     }
 
     fn ended(self: Arc<Self>, session: &Arc<Session>, ended: Ended) {
         let progress = self.progress.lock();
         let Some(remote) = progress.parts.iter().find(|remote| Arc::ptr_eq(remote.session(), session)) else { return };
-        let (dialer, bound, started_ns) = (remote.claim.0.dialer.clone(), remote.bound.clone(), remote.started_ns);
+        let (dialer, bound, started_ns) = (remote.dialer.clone(), remote.bound.clone(), remote.started_ns);
         drop(progress);
         for Kept { channel, layout, gpu, fingerprint } in ended.kept {
             let held = KeptTensor {
@@ -272,27 +241,15 @@ impl RunListener for DistributedRun {
         };
         remote.address = None;
         drop(progress);
-        if !self.may_retry(&loss) {
-            self.fail(loss);
-            return self.end_part(session);
-        }
-        let (run, session) = (self.clone(), session.clone());
-        self.split.services.spawn(async move {
-            if let Err(failure) = run.retry().await {
-                run.fail(failure);
-                run.end_part(&session);
-            }
-        });
+        self.fail(loss);
+        self.end_part(session);
     }
 }
 
 impl PartLinks for DistributedRun {
     fn send(&self, to: Option<HostName>, channel: u32, value: Value) -> OpResult {
         let packed = self.split.codecs.pack(&value)?;
-        let mut progress = self.progress.lock();
-        if self.split.has_replicas() {
-            progress.sent.push((channel, packed.clone()));
-        }
+        let progress = self.progress.lock();
         let remote = to.and_then(|host| progress.parts.get(part_of(&self.split.plan, host)?));
         let remote = remote.ok_or_else(|| OpError::new("it has no part in the run"))?;
         remote.send(channel, packed, &self.identity().control).map_err(OpError::new)

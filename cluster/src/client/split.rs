@@ -2,13 +2,12 @@
 
 use std::ops::Range;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use ringmail_actors::Workspace;
 use ringmail_actors::remote::{Assignment, Bindings, Entry, Named, PartsToLoad, Pending, RemoteParts, Services};
-use ringmail_devices::{Device, DeviceInternals, ErrorKind, Failure, HostName};
+use ringmail_devices::{Device, DeviceInternals, Failure, HostName};
 use ringmail_graph::Plan;
 
 use super::deployment::{Bound, Deployment, pack_entry};
@@ -35,19 +34,9 @@ pub(super) enum StateSource {
     Sent(Packed),
 }
 
-/// Counts towards a deployment's load while it lives.
-pub(super) struct LoadGuard(pub Arc<Deployment>);
-
-impl Drop for LoadGuard {
-    fn drop(&mut self) {
-        self.0.load.fetch_sub(1, Relaxed);
-    }
-}
-
 /// One of the plan's parts.
-struct PartHosts {
-    /// The workers that can take it: one, or the replicas.
-    deployments: Vec<Arc<Deployment>>,
+struct PartHost {
+    deployment: Arc<Deployment>,
     weights: Range<usize>,
     state: Range<usize>,
 }
@@ -60,44 +49,14 @@ pub(crate) struct SplitNet {
     pub(super) answer_timeout: Duration,
     /// For each part, the places of those that it sends to.
     pub(super) recipients: Vec<Vec<usize>>,
-    part_hosts: Vec<PartHosts>,
+    part_hosts: Vec<PartHost>,
     far_names: Vec<Arc<str>>,
     snapshot: Mutex<Option<Arc<Snapshot>>>,
-    /// Replicas with equal loads take turns.
-    turn: AtomicUsize,
-}
-
-fn check_replicas(plan: &Plan) -> Result<(), Failure> {
-    let why = match (plan.state_writes.first(), plan.workers.as_slice()) {
-        (Some(write), _) => format!("it writes `{}` in the workspace", write.port.name),
-        (None, []) => "none of its ops can run on a worker".into(),
-        (None, [_]) => return Ok(()),
-        (None, _) => "its ops name hosts of their own".into(),
-    };
-    Err(Failure::new(ErrorKind::BadNet, format!("the net cannot have replicas: {why}")))
 }
 
 impl SplitNet {
-    /// Gives each worker its part and its weights.
-    pub async fn load(
-        services: &Arc<Services>,
-        config: &ClusterConfig,
-        dialers: &Dialers,
-        net: PartsToLoad<'_>,
-    ) -> Result<Arc<SplitNet>, Failure> {
-        if !net.replicas.is_empty() {
-            check_replicas(net.plan)?;
-        }
-        let split = Arc::new(SplitNet::new(services, config, dialers, &net)?);
-        let loaded = services.driver().drive(split.prepare_all(net.weights)).await;
-        let refusal = |failure: Failure| match failure.kind {
-            ErrorKind::DeviceLost => Failure { kind: ErrorKind::NoDevice, ..failure },
-            _ => failure,
-        };
-        loaded.map(|()| split).map_err(refusal)
-    }
-
-    fn new(
+    /// Finds the worker for each part, and begins to call them all at once.
+    pub fn new(
         services: &Arc<Services>,
         config: &ClusterConfig,
         dialers: &Dialers,
@@ -116,14 +75,12 @@ impl SplitNet {
             let endpoints =
                 sent_to.iter().map(|&host| Ok(dialer(host)?.endpoint.to_string())).collect::<Result<_, Failure>>()?;
             let settings = Options { is_init: net.is_init, max_parallel_ops: net.max_parallel_ops, endpoints };
-            let deployment = |&host: &HostName| {
-                Ok(Deployment::new(services.clone(), plan.clone(), index, dialer(host)?.clone(), settings.clone()))
-            };
-            let candidates = if net.replicas.is_empty() { part.host.as_slice() } else { net.replicas };
-            let deployments = candidates.iter().map(deployment).collect::<Result<_, Failure>>()?;
+            let own = dialer(part.host.expect("a worker's part has a host"))?.clone();
+            own.call(None);
+            let deployment = Deployment::new(services.clone(), plan.clone(), index, own, settings);
             let (start, middle) = (far_names.len(), far_names.len() + part.weights.len());
             far_names.extend(part.weights.iter().chain(part.state.iter().map(|(_, name)| name)).cloned());
-            part_hosts.push(PartHosts { deployments, weights: start..middle, state: middle..far_names.len() });
+            part_hosts.push(PartHost { deployment, weights: start..middle, state: middle..far_names.len() });
             recipients.push(sent_to.into_iter().filter_map(|host| part_of(plan, host)).collect());
         }
         Ok(SplitNet {
@@ -136,44 +93,7 @@ impl SplitNet {
             part_hosts,
             far_names,
             snapshot: Mutex::default(),
-            turn: AtomicUsize::new(0),
         })
-    }
-
-    /// Every part needs a worker. A replica that is down may join later, but one that refuses the net is an error.
-    async fn prepare_all(&self, weights: &Workspace) -> Result<(), Failure> {
-        let snapshot = self.snapshot_of(weights);
-        self.part_hosts.iter().flat_map(|hosts| &hosts.deployments).for_each(|deployment| deployment.dialer.call(None));
-        for hosts in &self.part_hosts {
-            let mut outcomes = Vec::new();
-            for deployment in &hosts.deployments {
-                let is_enough = outcomes.iter().any(Result::is_ok);
-                outcomes.push(if is_enough {
-                    deployment.dialer.session().await
-                } else {
-                    deployment.dialer.session_with_patience().await
-                });
-            }
-            at_least_one(outcomes)?;
-        }
-        let prepare = |hosts: &PartHosts| {
-            let is_wanted =
-                |deployment: &&Arc<Deployment>| hosts.deployments.len() == 1 || deployment.dialer.current().is_some();
-            hosts
-                .deployments
-                .iter()
-                .filter(is_wanted)
-                .map(|deployment| deployment.prepare(&snapshot.far[hosts.weights.clone()]))
-                .collect()
-        };
-        for preparing in self.part_hosts.iter().map(prepare).collect::<Vec<Vec<_>>>() {
-            let mut outcomes = Vec::new();
-            for deployment in preparing {
-                outcomes.push(deployment.await);
-            }
-            at_least_one(outcomes)?;
-        }
-        Ok(())
     }
 
     fn snapshot_of(&self, workspace: &Workspace) -> Arc<Snapshot> {
@@ -200,72 +120,24 @@ impl SplitNet {
             binding = bindings.binding_of(snapshot.own.clone()).await?;
         }
         // Workers that are down are all called at once.
-        self.part_hosts.iter().flat_map(|hosts| &hosts.deployments).for_each(|deployment| deployment.dialer.call(None));
-        let (mut parts, mut tried) = (Vec::with_capacity(self.part_hosts.len()), Vec::new());
-        for part in 0..self.part_hosts.len() {
-            tried.clear();
-            parts.push(
-                self.prepare_part(part, &snapshot, &mut tried)
-                    .await
-                    .map_err(|failure| self.advise(failure, &snapshot))?,
-            );
+        self.part_hosts.iter().for_each(|host| host.deployment.dialer.call(None));
+        let mut parts = Vec::with_capacity(self.part_hosts.len());
+        for host in &self.part_hosts {
+            parts.push(self.prepare_part(host, &snapshot).await.map_err(|failure| self.advise(failure, &snapshot))?);
         }
         let far_state = snapshot.far.clone();
-        let hooks = DistributedRun::new(self.clone(), snapshot, parts, tried, is_urgent);
+        let hooks = DistributedRun::new(self.clone(), snapshot, parts, is_urgent);
         Ok(Box::new(Assignment { binding, hooks, params: None, far_state }))
     }
 
-    pub(super) fn has_replicas(&self) -> bool {
-        self.part_hosts.iter().any(|hosts| hosts.deployments.len() > 1)
-    }
-
-    /// Whether a run that has tried these workers has another to try.
-    pub(super) fn has_spare(&self, tried: &[HostName]) -> bool {
-        self.has_replicas()
-            && self.part_hosts[0].deployments.iter().any(|deployment| !tried.contains(&deployment.dialer.host))
-    }
-
-    /// Finds a worker for a part that is not among `tried`, and adds each that it tries.
-    pub(super) async fn prepare_part(
-        &self,
-        part: usize,
-        snapshot: &Snapshot,
-        tried: &mut Vec<HostName>,
-    ) -> Result<RemotePart, Failure> {
-        let hosts = &self.part_hosts[part];
-        let weights = &snapshot.far[hosts.weights.clone()];
-        loop {
-            let claim = self.choose(hosts, tried);
-            tried.push(claim.0.dialer.host);
-            let bound = match claim.0.ready(weights) {
-                Some(bound) => Ok(bound),
-                None => claim.0.prepare(weights).await,
-            };
-            match bound {
-                Ok(bound) => {
-                    let state = self.state_sources(&snapshot.far[hosts.state.clone()], &bound).await?;
-                    return Ok(RemotePart::new(claim, bound, state));
-                }
-                Err(_) if self.has_spare(tried) => {}
-                Err(failure) => return Err(failure),
-            }
-        }
-    }
-
-    /// The least loaded of the workers that are up, or else any that is left.
-    fn choose(&self, hosts: &PartHosts, tried: &[HostName]) -> LoadGuard {
-        let (count, turn) = (hosts.deployments.len(), self.turn.fetch_add(1, Relaxed));
-        let in_turn = hosts.deployments.iter().cycle().skip(turn % count).take(count);
-        let rank = |deployment: &&Arc<Deployment>| {
-            (
-                tried.contains(&deployment.dialer.host),
-                deployment.dialer.current().is_none(),
-                deployment.load.load(Relaxed),
-            )
+    async fn prepare_part(&self, host: &PartHost, snapshot: &Snapshot) -> Result<RemotePart, Failure> {
+        let weights = &snapshot.far[host.weights.clone()];
+        let bound = match host.deployment.ready(weights) {
+            Some(bound) => bound,
+            None => host.deployment.prepare(weights).await?,
         };
-        let deployment = in_turn.min_by_key(rank).expect("a part has a worker").clone();
-        deployment.load.fetch_add(1, Relaxed);
-        LoadGuard(deployment)
+        let state = self.state_sources(&snapshot.far[host.state.clone()], &bound).await?;
+        Ok(RemotePart::new(host.deployment.dialer.clone(), bound, state))
     }
 
     async fn state_sources(&self, state: &[Named], bound: &Bound) -> Result<Vec<StateSource>, Failure> {
@@ -302,6 +174,33 @@ impl SplitNet {
 }
 
 impl RemoteParts for SplitNet {
+    fn connect(&self, is_patient: bool) -> Pending<'_, ()> {
+        Box::pin(async move {
+            for dialer in self.part_hosts.iter().map(|host| &host.deployment.dialer) {
+                if is_patient { dialer.session_with_patience().await? } else { dialer.session().await? };
+            }
+            Ok(())
+        })
+    }
+
+    fn send(&self, weights: &Workspace) -> Pending<'static, ()> {
+        let snapshot = self.snapshot_of(weights);
+        let prepare = |host: &PartHost| host.deployment.prepare(&snapshot.far[host.weights.clone()]);
+        let preparing: Vec<_> = self.part_hosts.iter().map(prepare).collect();
+        Box::pin(async move {
+            for part in preparing {
+                part.await?;
+            }
+            Ok(())
+        })
+    }
+
+    fn why_down(&self) -> Option<String> {
+        let dialers = self.part_hosts.iter().map(|host| &host.deployment.dialer);
+        let down = dialers.filter(|dialer| dialer.current().is_none()).inspect(|dialer| dialer.call(None));
+        down.map(|dialer| dialer.host).min().map(|host| format!("the worker `{host}` is not connected"))
+    }
+
     fn assign(self: Arc<Self>, bindings: &Bindings, is_urgent: bool) -> Pending<'_, Box<Assignment>> {
         Box::pin(self.prepare_run(bindings, is_urgent))
     }
@@ -315,16 +214,4 @@ impl RemoteParts for SplitNet {
 /// The place of a worker's part in a plan.
 pub(super) fn part_of(plan: &Plan, host: HostName) -> Option<usize> {
     plan.workers.binary_search_by_key(&Some(host), |part| part.host).ok()
-}
-
-fn at_least_one<T>(outcomes: Vec<Result<T, Failure>>) -> Result<(), Failure> {
-    let is_enough = outcomes.iter().any(Result::is_ok);
-    let mut failures = outcomes.into_iter().filter_map(Result::err);
-    failures.try_for_each(|failure| {
-        if !is_enough || failure.kind != ErrorKind::DeviceLost {
-            return Err(failure);
-        }
-        tracing::warn!("going on without a replica: {}", failure.message);
-        Ok(())
-    })
 }
