@@ -39,7 +39,7 @@ fn split_layer(devices: [Device; GPUS]) -> Graph {
 }
 
 fn main() -> Result {
-    let (engine, gpus) = engine_with_gpus()?;
+    let (engine, gpus) = engine_with_gpus(None)?;
     let on_gpus = engine.load(split_layer(gpus)).wait()?;
     let on_cpu = engine.load(split_layer([Device::CPU; GPUS])).wait()?;
 

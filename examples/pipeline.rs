@@ -41,7 +41,7 @@ fn run_batches(engine: &Engine, net: &Net) -> ringmail::Result<Vec<Outputs>> {
 }
 
 fn main() -> Result {
-    let (engine, gpus) = engine_with_gpus()?;
+    let (engine, gpus) = engine_with_gpus(None)?;
     let on_gpus = engine.load(stages(gpus)).wait()?;
     let on_cpu = engine.load(stages([Device::CPU; STAGES])).wait()?;
 

@@ -44,7 +44,7 @@ pub struct EngineBuilder {
     changes: Vec<SettingsChange>,
     registry: Registry,
     pub(crate) codecs: Codecs,
-    faults: Vec<Fault>,
+    pub(crate) faults: Vec<Fault>,
     op_costs: HashMap<String, Duration>,
     pub(crate) audit: bool,
     pub(crate) history: bool,

@@ -34,8 +34,9 @@
 //!
 //! # Features
 //!
-//! There is one, and it is off by default. `cluster` adds workers on other hosts, over TCP and TLS. The API is the same without
-//! it, but hosts can only be simulated. CUDA needs no feature, as its libraries are loaded when a net first asks for a GPU.
+//! There are two, and they are off by default. `cluster` adds workers on other hosts, over TCP and TLS. The API is the same without
+//! it, but hosts can only be simulated. `sim-tokio` lets the test kit hold tokio's tasks and timers, and belongs among a package's
+//! `dev-dependencies`. CUDA needs no feature, as its libraries are loaded when a net first asks for a GPU.
 //!
 //! # Stability
 //!
@@ -108,7 +109,7 @@ pub use settings::Settings;
 pub use uuid::Uuid;
 pub use workspace::{Swap, Workspace};
 
-use testing::{Network, Sim};
+use testing::{Network, Sim, Stub};
 ringmail_devices::opaque_debug!(
     EngineBuilder,
     Included<'g>,
@@ -118,6 +119,7 @@ ringmail_devices::opaque_debug!(
     Pending<T>,
     Run<'a>,
     Sim,
+    Stub,
     Swap
 );
 

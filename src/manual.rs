@@ -14,6 +14,7 @@ pages! {
     Embedding "../docs/embedding.md"
     Extending "../docs/extending.md"
     Files "../docs/files.md"
+    ManyGpus "../docs/many-gpus.md"
     Sessions "../docs/sessions.md"
     Testing "../docs/testing.md"
     Tracing "../docs/tracing.md"

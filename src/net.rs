@@ -83,7 +83,17 @@ impl Net {
         let mut declared: HashMap<_, _> = declared.into_iter().map(|input| (input.name.clone(), input)).collect();
         let types_of = |name: &str| (declared.remove(name), plan.program.net.input_types.get(name).cloned());
         let input_types = plan.inputs.iter().map(|port| &*port.name).map(types_of).collect();
-        Net(Arc::new(Inner { loaded, batcher, pairing, workspace, inputs, input_types, output_names, given_costs, sites }))
+        Net(Arc::new(Inner {
+            loaded,
+            batcher,
+            pairing,
+            workspace,
+            inputs,
+            input_types,
+            output_names,
+            given_costs,
+            sites,
+        }))
     }
 
     /// Begins a run. Give it its inputs, then `.await` it or `.wait()`.

@@ -83,9 +83,9 @@ pub struct LoadFlags {
     /// Override the net's type: simple, async_simple, dag, async_dag, async_scheduling or parallel
     #[arg(long = "type", value_name = "T")]
     pub net_type: Option<NetType>,
-    /// Put ops that name no device on `cpu` or `gpu:N`, after `NAME/` for another host, or with `auto` where a run is
-    /// predicted to end soonest
-    #[arg(long, value_name = "DEVICE|auto", value_parser = place)]
+    /// Put ops that name no device on `cpu` or `gpu:N`, after `NAME/` for another host; with `auto` where a run is
+    /// predicted to end soonest; or with `throughput` in stages that fit their GPUs
+    #[arg(long, value_name = "DEVICE|auto|throughput", value_parser = place)]
     pub place: Option<Place>,
     /// The narrowest type for the operands of products and convolutions: float32, bfloat16 or float16 [default: the
     /// model's own]
@@ -108,6 +108,7 @@ pub struct LoadFlags {
 pub enum Place {
     On(Device),
     Auto,
+    Throughput,
 }
 
 // What `run` and `bench` share.
@@ -312,10 +313,10 @@ fn dimension(text: &str) -> Result<(String, usize), &'static str> {
 }
 
 fn place(text: &str) -> Result<Place, String> {
-    if text == "auto" {
-        Ok(Place::Auto)
-    } else {
-        text.parse().map(Place::On).map_err(|why| format!("{why}, or else `auto`"))
+    match text {
+        "auto" => Ok(Place::Auto),
+        "throughput" => Ok(Place::Throughput),
+        device => device.parse().map(Place::On).map_err(|why| format!("{why}, or else `auto` or `throughput`")),
     }
 }
 

@@ -92,11 +92,12 @@ pub fn load_with<T>(
     if let Some(workers) = flags.engine.workers {
         load = load.max_parallel_ops(workers);
     }
+    let with_examples =
+        |load: Load| inputs.iter().fold(load, |load, (name, tensor)| load.example_input(name, tensor.clone()));
     load = match flags.place {
         Some(Place::On(device)) => load.place(device),
-        Some(Place::Auto) => {
-            inputs.iter().fold(load.place_auto(), |load, (name, tensor)| load.example_input(name, tensor.clone()))
-        }
+        Some(Place::Auto) => with_examples(load.place_auto()),
+        Some(Place::Throughput) => with_examples(load.place_for_throughput()),
         None => load,
     };
     if let Some(path) = &flags.costs {

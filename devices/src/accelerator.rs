@@ -26,6 +26,14 @@ pub trait Origin: Send + Sync {
     fn locate(&self, failure: Failure) -> Failure;
     /// The index of the net's op, unless this is a copy.
     fn op(&self) -> Option<usize>;
+    /// Whether the work is for an op that has this name or type, or writes a blob of this name.
+    fn has_op_named(&self, _name: &str) -> bool {
+        false
+    }
+    /// The name of the net, unless the work is outside any run.
+    fn net_name(&self) -> Option<&str> {
+        None
+    }
     /// The number of the run, unless it is an init net's.
     fn run_number(&self) -> Option<u64>;
     /// Whether the run has failed, so that work which has not started may be left out.

@@ -150,6 +150,21 @@ impl Clock {
         }
     }
 
+    /// When the next event is due, if there is one.
+    pub fn next_due(&self) -> Option<Duration> {
+        self.0.queue.lock().events.first_key_value().map(|(timer, _)| Duration::from_nanos(timer.due_ns))
+    }
+
+    /// Under virtual time, lets time pass without running an event.
+    pub fn advance_to(&self, time: Duration) {
+        self.0.virtual_ns.fetch_max(nanos(time), Ordering::Relaxed);
+    }
+
+    /// A number that its clones share, and no other clock has while it lasts.
+    pub fn id(&self) -> usize {
+        Arc::as_ptr(&self.0).addr()
+    }
+
     /// Under virtual time, runs the next event. If it cannot, it returns `false` and wakes `waker` when it might.
     pub fn step(&self, waker: &Waker) -> bool {
         let mut queue = self.0.queue.lock();

@@ -2,17 +2,20 @@
 
 use rand::{RngExt, SeedableRng};
 use rand_pcg::Pcg32;
+use ringmail::testing::Fault;
 use ringmail::trace::Sampling;
-use ringmail::{Device, Engine, Tensor};
+use ringmail::{Device, Engine, EngineBuilder, Tensor};
 
 pub type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
 /// An engine and `N` of its GPUs: real ones if the machine has any, and simulated ones if not.
-pub fn engine_with_gpus<const N: usize>() -> Result<(Engine, [Device; N])> {
+///
+/// Only simulated ones suffer the `fault`.
+pub fn engine_with_gpus<const N: usize>(fault: Option<Fault>) -> Result<(Engine, [Device; N])> {
     let probe = Engine::builder().build()?;
     let engine = if let Some(why) = probe.why_no_cuda() {
         println!("Running on simulated GPUs, because {why}:");
-        Engine::builder().simulate_gpus(N).build()?
+        fault.into_iter().fold(Engine::builder().simulate_gpus(N), EngineBuilder::fault).build()?
     } else {
         println!("Running on CUDA GPUs:");
         // Where there are too few cards, several GPUs share one.

@@ -8,7 +8,7 @@ use std::task::{Context, Poll, ready};
 
 use futures_util::future::BoxFuture;
 use futures_util::{FutureExt, Stream, StreamExt};
-use ringmail::{ErrorKind, Outputs, Session};
+use ringmail::{ErrorKind, Health, Outputs, Session};
 
 use crate::decoder::{Decoder, NEXT};
 use crate::error::{Error, Result};
@@ -95,6 +95,7 @@ pub struct Tokens {
     /// The prompt and the new tokens. The session has read the first `read` of them.
     history: Vec<u32>,
     read: usize,
+    failures: usize,
     /// How many more it may give.
     left: usize,
     sampler: Sampler,
@@ -126,6 +127,7 @@ impl Tokens {
             text: Text::after(&prompt),
             history: prompt,
             read,
+            failures: 0,
             left: options.max_tokens,
             sampler: Sampler::new(seed),
             step: None,
@@ -169,12 +171,28 @@ impl Tokens {
                 self.step = Some(step);
                 return Poll::Pending;
             };
+            if outcome.as_ref().is_err_and(|error| self.resume_elsewhere(error)) {
+                continue;
+            }
             let outputs;
             (outputs, self.read) = outcome?;
             if self.read == self.history.len() {
                 return Poll::Ready(self.choose(outputs.tensor(NEXT)?.as_slice()?));
             }
         }
+    }
+
+    /// If a replica has failed the stream, has another read its history anew. Returns whether it did.
+    fn resume_elsewhere(&mut self, error: &Error) -> bool {
+        let (net, is_fault) =
+            (self.session.net(), matches!(error.kind(), ErrorKind::DeviceLost | ErrorKind::OutOfMemory));
+        self.failures += 1;
+        let resumes = is_fault && self.failures < net.replicas().len() && net.health() != Health::Down;
+        if resumes {
+            self.session.reset();
+            self.read = 0;
+        }
+        resumes
     }
 
     fn choose(&mut self, logits: &[f32]) -> Result<Token> {

@@ -28,6 +28,8 @@ pub struct Traits<'a> {
     pub writes_outputs_together: bool,
     /// Whether it only picks rows of input 0, which may then stay packed or in 16 bits.
     pub picks_rows: bool,
+    /// Whether it reads only as many bytes as it writes, however large its input is.
+    pub reads_what_it_writes: bool,
     /// For an op that packs weights, what tells its way of packing from others.
     pub packing: Option<&'a dyn Debug>,
     /// Whether it does something else in each run, even on the same inputs, so that a GPU must not replay it.
@@ -92,6 +94,7 @@ pub enum Kind<'a> {
     AlignedBinary(BinaryFunction, Option<usize>),
     /// It adds tensors of one shape.
     Sum,
+    Collective(Collective),
     Where,
     IsNan,
     /// A mean that keeps the rank, over these axes or those in input 1.
@@ -146,6 +149,19 @@ pub enum Kind<'a> {
         gates: usize,
         early_gates: usize,
     },
+}
+
+/// An op with an input and an output for each of several devices.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Collective {
+    /// Each gets the sum.
+    AllReduce,
+    /// Each gets its own row of the sum.
+    ReduceScatter,
+    /// Each gets all the inputs, stacked.
+    AllGather,
+    /// Each gets the input at this position.
+    Broadcast(usize),
 }
 
 /// How an op deals with images that have their channels last in memory. Unless said, only its output 0 can be one.

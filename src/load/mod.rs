@@ -225,7 +225,28 @@ impl Load {
     /// # Ok::<(), ringmail::Error>(())
     /// ```
     pub fn place_auto(mut self) -> Load {
-        self.placing.is_auto = true;
+        (self.placing.is_auto, self.placing.is_for_throughput) = (true, false);
+        self
+    }
+
+    /// As [`place_auto`](Self::place_auto), for the most runs in a second. It cuts the net into balanced stages that each fit
+    /// their GPU, and runs overlap through them.
+    ///
+    /// Unless [`max_runs`](Self::max_runs) is given, it admits as many runs at once as keep the stages busy and fit their
+    /// memory. A net that fits one GPU does better with [`replicas`](Self::replicas).
+    ///
+    /// ```
+    /// use ringmail::{Engine, Graph};
+    ///
+    /// let mut g = Graph::new();
+    /// (0..6).for_each(|_| _ = g.op("Sleep").input("t").arg("ms", 10).output("t"));
+    /// let engine = Engine::builder().workers(1).simulate_gpus(3).virtual_time(true).build()?;
+    /// let net = engine.load(g).place_for_throughput().wait()?;
+    /// assert_eq!(net.plan().predicted_runs_per_s().map(f64::round), Some(50.0));
+    /// # Ok::<(), ringmail::Error>(())
+    /// ```
+    pub fn place_for_throughput(mut self) -> Load {
+        (self.placing.is_auto, self.placing.is_for_throughput) = (true, true);
         self
     }
 

@@ -16,6 +16,7 @@ const USABLE_SHARE: f64 = 0.9;
 #[derive(Default)]
 pub(crate) struct Placing {
     pub is_auto: bool,
+    pub is_for_throughput: bool,
     pub examples: Values,
 }
 
@@ -88,6 +89,12 @@ impl Placing {
         values.extend(self.examples);
         let machine = machine(engine, options.max_parallel_ops).await?;
         let measured = options.costs.iter().map(|&OpCost { op, device, time }| (op, device, time)).collect();
-        Ok(Arc::new(Auto { machine, values, stated: engine.0.config().op_costs.clone(), measured }))
+        Ok(Arc::new(Auto {
+            machine,
+            is_for_throughput: self.is_for_throughput,
+            values,
+            stated: engine.0.config().op_costs.clone(),
+            measured,
+        }))
     }
 }

@@ -62,7 +62,12 @@ fn names_set_by(setup: &[Graph]) -> impl Iterator<Item = Arc<str>> {
 }
 
 /// With a `site`, the plan is for the replica there.
-fn make_plan(engine: &Engine, mut graph: Graph, mut request: Request, site: Option<Site>) -> Result<ringmail_graph::Plan> {
+fn make_plan(
+    engine: &Engine,
+    mut graph: Graph,
+    mut request: Request,
+    site: Option<Site>,
+) -> Result<ringmail_graph::Plan> {
     site.inspect(|site| site.take(&mut graph, &mut request));
     let Graph { mut net, source, inputs, private, mistake, .. } = graph;
     if let Some(mistake) = mistake {
@@ -155,7 +160,7 @@ impl Load {
             mut request,
             workspace,
             held_blobs,
-            options,
+            mut options,
             placing,
             batching,
             states,
@@ -182,8 +187,11 @@ impl Load {
             // A net that is refused must not first have run a long init net.
             let trial = Request { workspace: names, ..request.clone() };
             let (planner, source, graph) = (engine.clone(), graph.source.clone(), graph.clone());
-            let plan =
-                engine.0.compute(move || make_plan(&planner, graph, trial, site)).await.map_err(Error::from_failure)??;
+            let plan = engine
+                .0
+                .compute(move || make_plan(&planner, graph, trial, site))
+                .await
+                .map_err(Error::from_failure)??;
             if site.is_none() {
                 engine.0.check_gpus(&plan.gpus).await.map_err(in_source(source.as_ref()))?;
             }
@@ -222,6 +230,10 @@ impl Load {
         if let Some(note) = plan.precision_note {
             tracing::warn!("{note}");
         }
+        if let Some(overlap) = plan.forecast.as_ref().and_then(|forecast| forecast.overlap) {
+            options.max_runs =
+                options.max_runs.or(Some(overlap.runs).filter(|_| site.is_none() && !plan.gpus.is_empty()));
+        }
         let (layout, pairing) = layout_of(&plan)?;
         let (runtime, own) = (&engine.0, workspace.inner.clone());
         let loaded = match draft.map(|draft| (draft, view.inner)) {
@@ -240,7 +252,12 @@ impl Load {
     }
 }
 
-async fn plan_for(workspace: &Workspace, graph: Graph, mut request: Request, site: Option<Site>) -> Result<Arc<ringmail_graph::Plan>> {
+async fn plan_for(
+    workspace: &Workspace,
+    graph: Graph,
+    mut request: Request,
+    site: Option<Site>,
+) -> Result<Arc<ringmail_graph::Plan>> {
     let blobs = workspace.inner.in_place();
     request.workspace = blobs.iter().map(|(name, _)| name.clone()).collect();
     request.weights = blobs.iter().map(|(name, value)| (name, value)).collect();

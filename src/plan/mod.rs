@@ -114,6 +114,17 @@ impl Plan {
         self.inner.forecast.as_ref().map(|forecast| forecast.time)
     }
 
+    /// How many runs should end in a second when they overlap, if the ops were placed for throughput.
+    pub fn predicted_runs_per_s(&self) -> Option<f64> {
+        Some(self.inner.forecast.as_ref()?.overlap?.interval.as_secs_f64().recip())
+    }
+
+    /// The bytes that each GPU should need for its weights and one run, if the ops were placed automatically.
+    pub fn predicted_memory(&self) -> impl Iterator<Item = (Device, usize)> {
+        let memory = self.inner.forecast.iter().flat_map(|forecast| &forecast.memory);
+        memory.map(|memory| (memory.device, memory.needed() as usize))
+    }
+
     /// What automatic placement compared and went by, why a [precision](crate::Load::precision) has no effect and, if the net
     /// has batching, its [`batching_note`](Self::batching_note), in sentences for people.
     pub fn notes(&self) -> impl Iterator<Item = &str> {

@@ -246,7 +246,7 @@ fn after_any_accidents_every_caller_has_its_answer_and_the_engine_is_as_new() {
         for device in [gpu(0), gpu(1)] {
             let fault =
                 [Fault::lose, Fault::hang].choose(&mut random).unwrap()(device).at_run(random.random_range(0..12));
-            sim = sim.fault(fault);
+            sim = sim.fault(fault.optional());
         }
         let scenario = async |engine: Engine| -> ScenarioResult {
             let mut random = random.clone();

@@ -12,6 +12,7 @@ mod interruptions;
 mod kernels;
 mod layers;
 mod machine;
+mod many_gpus;
 mod models;
 mod positions;
 mod recorded;

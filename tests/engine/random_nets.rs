@@ -237,7 +237,7 @@ fn random_fault(random: &mut Pcg64Mcg) -> (Fault, bool) {
         1 => fault,
         _ => fault.at_op(random.random_range(0..12)),
     };
-    (fault.at_run(random.random_range(0..4)), loses_device)
+    (fault.at_run(random.random_range(0..4)).optional(), loses_device)
 }
 
 /// `RINGMAIL_HISTORIES=10000` runs the full set.

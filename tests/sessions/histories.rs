@@ -151,7 +151,8 @@ fn in_any_histories_each_session_gets_what_it_gets_alone() {
         let mut random = Pcg64Mcg::seed_from_u64(seed);
         let fault = [Fault::lose, Fault::hang].choose(&mut random).unwrap()(gpu(0)).at_run(random.random_range(0..60));
         let workers = random.random_range(1..4);
-        let sim = Sim::gpus(1).seeds([seed]).compare(false).fault(fault).engine(|engine| engine.workers(workers));
+        let sim =
+            Sim::gpus(1).seeds([seed]).compare(false).fault(fault.optional()).engine(|engine| engine.workers(workers));
         let scenario = async |engine: Engine| {
             let mut random = random.clone();
             let load = summing(&engine, *[Device::CPU, gpu(0)].choose(&mut random).unwrap());

@@ -149,7 +149,9 @@ impl LoadedNet {
         };
         let mut reservation = match request.reservation.take() {
             Some(reservation) => *reservation,
-            None => self.admission_for(request.session.as_ref().and_then(|it| it.binding.as_deref())).admit(wish).await?,
+            None => {
+                self.admission_for(request.session.as_ref().and_then(|it| it.binding.as_deref())).admit(wish).await?
+            }
         };
         // Those in the window may need the worker of an op that is blocked.
         let may_wait = !request.no_wait && !request.parent.as_ref().is_some_and(|parent| parent.nesting.holds_worker);

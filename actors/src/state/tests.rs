@@ -45,7 +45,8 @@ fn a_run_takes_its_steps_its_frame_and_its_folded_weights_from_its_bindings_plan
     expect(16.0);
 
     let old = block_on(net.binding()).unwrap();
-    let loaded = LoadedPlan::new(second.clone(), runtime.config(), &PlanSettings { workers: 1, costs: Vec::new(), replica: 0 });
+    let loaded =
+        LoadedPlan::new(second.clone(), runtime.config(), &PlanSettings { workers: 1, costs: Vec::new(), replica: 0 });
     let (id, host) =
         (runtime.services().new_id(), SerialHost::new(runtime.services().memory().clone(), 0, Duration::ZERO));
     let (same_entries, _) = workspace.snapshot(["w"].into_iter());

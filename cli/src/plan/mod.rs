@@ -39,6 +39,8 @@ struct Report<'a> {
     bodies: Vec<BodyReport<'a>>,
     #[serde(rename = "predicted_us", serialize_with = "as_micros")]
     predicted: Option<Duration>,
+    predicted_runs_per_s: Option<f64>,
+    predicted_bytes: std::collections::BTreeMap<String, usize>,
     notes: Vec<&'a str>,
     batching: Option<&'a str>,
     not_fused: Vec<Remark<'a>>,
@@ -160,6 +162,8 @@ impl<'a> Report<'a> {
             copies: plan.copies().map(copy).collect(),
             ops: ops.collect(),
             predicted: plan.predicted_time(),
+            predicted_runs_per_s: plan.predicted_runs_per_s(),
+            predicted_bytes: plan.predicted_memory().map(|(device, bytes)| (device.to_string(), bytes)).collect(),
             notes: plan.notes().collect(),
             batching: plan.batching_note(),
         }

@@ -23,6 +23,9 @@ pub(super) fn write(out: &mut impl Write, report: &Report<'_>) -> io::Result<()>
     if let Some(time) = report.predicted {
         writeln!(out, "A run is predicted to take {time:.3?}, once the weights are on their devices.")?;
     }
+    if let Some(rate) = report.predicted_runs_per_s {
+        writeln!(out, "When runs overlap, {rate:.1} are predicted to end in each second.")?;
+    }
     if report.predicted.is_some() || !report.notes.is_empty() {
         report.notes.iter().try_for_each(|note| writeln!(out, "{note}"))?;
         writeln!(out)?;

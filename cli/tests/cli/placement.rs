@@ -40,6 +40,20 @@ fn a_plan_knows_the_shapes_that_an_init_net_gives() {
 }
 
 #[test]
+fn stages_and_replicas_use_every_gpu() {
+    let sleep = |op: usize| format!("op {{ type: 'Sleep' input: 't{op}' output: 't{}' arg {{ name: 'ms' i: 5 }} }}", op + 1);
+    let folder = Folder::with(&[("net", &(0..8).map(sleep).collect::<String>().replace("input: 't0' ", ""))]);
+    let flags = "--simulate-gpus 4 --virtual-time --workers 1";
+    let plan = folder.json(&format!("plan net --place throughput {flags}"));
+    assert_eq!(plan["predicted_runs_per_s"].as_f64().map(f64::round), Some(100.0));
+    assert!(plan["ops"][7]["device"] == "gpu:3" && plan["predicted_bytes"]["gpu:3"].as_u64() > Some(0));
+    for way in ["--place throughput", "--replica gpus"] {
+        let bench = folder.json(&format!("bench net {way} --runs 200 --concurrency 20 {flags}"));
+        assert!(bench["runs_per_s"].as_f64() > Some(85.0), "{way}: {bench}");
+    }
+}
+
+#[test]
 fn costs_are_saved_and_loaded() {
     let folder = Folder::with(&[("net", "op { type: 'Spin' output: 'a' }"), ("other", "op { type: 'Spin' }")]);
     for command in ["run net", "bench net --runs 3"] {

@@ -90,8 +90,7 @@ impl DistributedRun {
         parts: Vec<RemotePart>,
         is_urgent: bool,
     ) -> Arc<DistributedRun> {
-        let (snapshot, progress) =
-            (Mutex::new(Some(snapshot)), Mutex::new(Progress { parts, ..Progress::default() }));
+        let (snapshot, progress) = (Mutex::new(Some(snapshot)), Mutex::new(Progress { parts, ..Progress::default() }));
         Arc::new(DistributedRun {
             split,
             snapshot,

@@ -177,7 +177,11 @@ impl RemoteParts for SplitNet {
     fn connect(&self, is_patient: bool) -> Pending<'_, ()> {
         Box::pin(async move {
             for dialer in self.part_hosts.iter().map(|host| &host.deployment.dialer) {
-                if is_patient { dialer.session_with_patience().await? } else { dialer.session().await? };
+                if is_patient {
+                    dialer.session_with_patience().await?
+                } else {
+                    dialer.session().await?
+                };
             }
             Ok(())
         })

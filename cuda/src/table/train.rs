@@ -2,6 +2,7 @@
 
 use ringmail_devices::queue::DevicePtr;
 use ringmail_ops::builtin::caffe2::collectives::AllReduce;
+use ringmail_ops::builtin::planned::{Chunk, JoinChunks};
 use ringmail_ops::builtin::random::dropout::Dropout;
 use ringmail_ops::builtin::timing::{Sleep, Spin};
 use ringmail_ops::builtin::train::losses::{AveragedLoss, LabelCrossEntropy};
@@ -29,6 +30,8 @@ pub(super) fn register(kernels: &mut GpuKernels) {
     kernels.add(&[training::SOURCE], |op: &MomentumUpdate, cx| training::momentum_update(cx, op.decay, op.nesterov));
     kernels.add(&[training::SOURCE], |op: &Dropout, cx| training::dropout(cx, op.ratio, op.scale()));
     kernels.add(&[arithmetic::SOURCE, cast::SOURCE, movement::SOURCE], |_: &AllReduce, cx| arithmetic::sum(cx));
+    kernels.add(&[movement::SOURCE], |op: &Chunk, cx| movement::select(cx, 0, op.plan(cx)?.1));
+    kernels.add(&[movement::SOURCE], |_: &JoinChunks, cx| movement::join_inputs(cx, 1));
     kernels.add(&[OCCUPY_SOURCE], |op: &Sleep, cx| {
         let times = if cx.output_count() == 0 { DevicePtr::default() } else { cx.output_ptr(0)? };
         // SAFETY: the shape rule made the output two `int64`s.

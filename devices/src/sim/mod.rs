@@ -4,6 +4,7 @@
 
 mod capture;
 mod fault;
+mod injector;
 mod memory;
 mod profile;
 mod streams;
@@ -14,7 +15,7 @@ use std::time::Duration;
 
 use capture::{Capture, Recorded};
 pub use fault::Fault;
-use fault::FaultKind;
+use injector::Injector;
 pub use memory::MemoryUse;
 use memory::Operand;
 pub use profile::GpuProfile;
@@ -30,7 +31,6 @@ use crate::{
 /// One simulated GPU.
 pub struct SimulatedGpu {
     profile: GpuProfile,
-    faults: Vec<Fault>,
     memory: Arc<MemoryUse>,
     hardware: Arc<Hardware>,
     calls: Arc<CallCounts>,
@@ -45,15 +45,14 @@ impl SimulatedGpu {
     /// A GPU that does its work in the events of `clock`.
     pub fn new(device: Device, profile: GpuProfile, faults: &[Fault], clock: Clock, seed: u64) -> SimulatedGpu {
         let memory = Arc::new(MemoryUse::new(device, profile.capacity_bytes()));
-        let hardware = Hardware::new(&profile, memory.clone(), clock, seed);
-        let faults: Vec<_> = faults.iter().filter(|fault| fault.device() == device).cloned().collect();
-        if let Some(fault) = faults.iter().find_map(Fault::strikes_reads) {
+        let faults = Injector::new(faults.iter().filter(|fault| fault.device() == device).cloned().collect(), seed);
+        let has_faults = !faults.is_empty();
+        let hardware = Hardware::new(&profile, memory.clone(), faults, clock, seed);
+        if has_faults {
             let hardware = Arc::downgrade(&hardware);
-            memory
-                .on_read
-                .get_or_init(|| Box::new(move || hardware.upgrade().map_or(Ok(()), |it| it.strike_read(fault))));
+            memory.on_read.get_or_init(|| Box::new(move || hardware.upgrade().map_or(Ok(()), |it| it.strike_read())));
         }
-        SimulatedGpu { profile, faults, memory, hardware, calls: Arc::default(), capture: None }
+        SimulatedGpu { profile, memory, hardware, calls: Arc::default(), capture: None }
     }
 
     /// A view of how much memory the GPU has in use.
@@ -69,11 +68,10 @@ impl SimulatedGpu {
         start: impl FnOnce(Duration) -> Result<(Duration, Effect), Failure> + Send + 'static,
     ) -> Result<(), Failure> {
         self.memory.health.check()?;
-        let fault = self.faults.iter().find_map(|fault| fault.strikes(origin.as_ref(), unit == Unit::Compute));
-        if fault == Some(FaultKind::FailLaunch) {
+        if self.hardware.fails_launch(unit, &*origin) {
             return Err(Failure::new(ErrorKind::Op, "the launch failed (an injected fault)"));
         }
-        self.hardware.queue(stream, Command::Work(Work { unit, origin, fault, start: Box::new(start) }));
+        self.hardware.queue(stream, Command::Work(Work { unit, origin, start: Box::new(start) }));
         Ok(())
     }
 

@@ -12,6 +12,7 @@ use rand::{RngExt, SeedableRng};
 use rand_pcg::Pcg64Mcg;
 
 use super::fault::FaultKind;
+use super::injector::{Injector, Piece};
 use super::{GpuProfile, MemoryUse};
 use crate::{Clock, ErrorKind, Failure, Fence, Origin, Stream, Value};
 
@@ -27,10 +28,15 @@ pub(super) enum Unit {
     CopyOut,
 }
 
+impl Unit {
+    fn piece(self, origin: &dyn Origin) -> Piece<'_> {
+        if self == Unit::Compute { Piece::Kernel(origin) } else { Piece::Copy(origin) }
+    }
+}
+
 pub(super) struct Work {
     pub unit: Unit,
     pub origin: Arc<dyn Origin>,
-    pub fault: Option<FaultKind>,
     pub start: Start,
 }
 
@@ -70,15 +76,26 @@ pub(super) struct Hardware {
     state: Mutex<State>,
     clock: Clock,
     memory: Arc<MemoryUse>,
+    faults: Injector,
     longest_latency_ns: u64,
 }
 
 impl Hardware {
-    pub fn new(profile: &GpuProfile, memory: Arc<MemoryUse>, clock: Clock, seed: u64) -> Arc<Hardware> {
+    pub fn new(
+        profile: &GpuProfile,
+        memory: Arc<MemoryUse>,
+        faults: Injector,
+        clock: Clock,
+        seed: u64,
+    ) -> Arc<Hardware> {
         let units = [profile.concurrent_kernels, 1, 1].map(|free| UnitState { free, ready: Vec::new() });
         let state = State { streams: Vec::new(), units, random: Pcg64Mcg::seed_from_u64(seed), lost: None };
         let longest_latency_ns = (profile.launch_latency_us * 2e3) as u64;
-        Arc::new(Hardware { state: Mutex::new(state), clock, memory, longest_latency_ns })
+        Arc::new(Hardware { state: Mutex::new(state), clock, memory, faults, longest_latency_ns })
+    }
+
+    pub fn fails_launch(&self, unit: Unit, origin: &dyn Origin) -> bool {
+        !self.faults.is_empty() && self.faults.fails_launch(unit.piece(origin), self.clock.now())
     }
 
     pub fn queue(self: &Arc<Self>, stream: Stream, command: Command) {
@@ -167,8 +184,9 @@ impl Hardware {
         }
     }
 
-    fn start(self: &Arc<Self>, stream: Stream, Work { unit, origin, fault, start }: Work) {
+    fn start(self: &Arc<Self>, stream: Stream, Work { unit, origin, start }: Work) {
         let now = self.clock.now();
+        let fault = (!origin.is_stopped()).then(|| self.faults.at_start(unit.piece(&*origin), now)).flatten();
         let injected = |kind, what: &str| origin.locate(Failure::new(kind, format!("{what} (an injected fault)")));
         let started = match fault {
             _ if origin.is_stopped() => Err(origin.locate(Failure::new(ErrorKind::Cancelled, "its run had stopped"))),
@@ -188,7 +206,8 @@ impl Hardware {
                 return self.advance_after(Duration::ZERO, stream);
             }
         };
-        let due = now.saturating_add(duration);
+        let slowed = |factor: f64| Duration::from_nanos((duration.as_nanos() as f64 * factor) as u64);
+        let due = now.saturating_add(if let Some(FaultKind::Slow(factor)) = fault { slowed(factor) } else { duration });
         let mut state = self.state.lock();
         state.units[unit as usize].free -= 1;
         state.streams[stream].running = Some((origin, due));
@@ -212,12 +231,14 @@ impl Hardware {
         self.dispatch(unit);
     }
 
-    /// Does to a read by the host, which is in no stream, what a fault does.
-    pub fn strike_read(self: &Arc<Self>, fault: FaultKind) -> Result<(), Failure> {
+    /// Does to a read by the host, which is in no stream, what any fault does.
+    pub fn strike_read(self: &Arc<Self>) -> Result<(), Failure> {
+        let Some(fault) = self.faults.at_start(Piece::Read, self.clock.now()) else { return Ok(()) };
         let device = self.memory.device();
         let injected =
             |kind, what: &str| Failure::new(kind, format!("on {device}: {what} (an injected fault)")).on(device);
         let loss = match fault {
+            FaultKind::Slow(_) => return Ok(()),
             FaultKind::Delay(_) if self.clock.is_virtual() => return Ok(()),
             FaultKind::Delay(duration) => {
                 std::thread::sleep(duration);

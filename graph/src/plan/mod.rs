@@ -25,6 +25,7 @@ mod bounces;
 mod bound;
 mod boundary;
 mod chains;
+mod collectives;
 mod copies;
 mod cutter;
 mod drafts;

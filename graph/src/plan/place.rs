@@ -26,6 +26,7 @@ pub(super) enum Reason {
     FollowsInput,
     NoKernelOn(Device),
     Strings,
+    Spread,
     Folded,
     Dropped,
     Chosen(Why),
@@ -36,6 +37,7 @@ pub(super) enum Reason {
 pub(super) enum Why {
     Soonest,
     Alone,
+    Staged,
     Full(Device),
     Unable,
 }
@@ -44,6 +46,7 @@ impl fmt::Display for Why {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Why::Soonest => f.write_str("the run is predicted to end soonest with it there"),
+            Why::Staged => f.write_str("it is in that device's stage"),
             Why::Alone => f.write_str("spreading the net is predicted to gain nothing"),
             Why::Full(device) => write!(f, "{device} has no room for it"),
             Why::Unable => f.write_str("it has no GPU kernel for its inputs"),
@@ -84,6 +87,7 @@ impl fmt::Display for Placement {
             Reason::FollowsInput => f.write_str("where its second input is written"),
             Reason::NoKernelOn(device) => write!(f, "it has no kernel on {device}"),
             Reason::Strings => f.write_str("it works on strings, which no GPU holds"),
+            Reason::Spread => f.write_str("a collective, spread over the devices of its blobs"),
             Reason::Folded => f.write_str("folded: it runs at load, and when its weights are swapped"),
             Reason::Dropped => f.write_str("dropped: no run needs its outputs"),
             Reason::Chosen(why) => why.fmt(f),

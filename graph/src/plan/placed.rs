@@ -12,7 +12,7 @@ use ringmail_ops::{GpuKernels, OpErrorInternals, SchemaInternals};
 use super::boundary::Ports;
 use super::fold::{self, Folding};
 use super::refine::{Refiner, fill_empty_loops};
-use super::{Lists, Placement, Plan, Request, StateRead, StateWrite, Summary, bound, place, tasks};
+use super::{Lists, Placement, Plan, Request, StateRead, StateWrite, Summary, bound, collectives, place, tasks};
 use crate::infer::{Facts, Inference, Premise, Weights};
 use crate::ir::{Ir, Node, Port};
 use crate::optimise::NearMiss;
@@ -139,6 +139,7 @@ impl PlacedNet {
     /// The plan, and the premises that it rests on. Without an analysis the ops stay as they are.
     pub fn finish(mut self, analysis: Option<Analysis>) -> (Plan, Premises) {
         let is_optimised = analysis.is_some();
+        let small = analysis.as_ref().map(|it| collectives::small_ones(&self.ir, &it.facts)).unwrap_or_default();
         let (near_misses, premises) = analysis.map(|analysis| self.optimise(analysis)).unwrap_or_default();
         let PlacedNet { net, net_type, mut ir, ports, parents, mut placements, gpus, request, is_part, .. } = self;
         let is_narrow = request.precision.map_or(!net.half_weights.is_empty(), |chosen| chosen != Precision::Float32);
@@ -151,6 +152,9 @@ impl PlacedNet {
             place::note_absent_ops(&mut placements, &ir, &folded);
         }
 
+        let has_collectives = request.choice.is_none()
+            && collectives::spread(&mut ir, &net, &small, if is_part { &mut [] } else { &mut placements });
+
         let constants = fold::results(&ir, &folded);
         let (bound, mut transfers) = bound::bind_constants(&mut ir, &net, !gpus.is_empty());
 
@@ -159,7 +163,8 @@ impl PlacedNet {
             ports.iter().filter(|port| picks(port)).map(|port| port.slot).collect::<Vec<_>>()
         };
         let wanted = tasks::Wanted {
-            copies_in_order: request.choice.as_ref().is_some_and(|choice| choice.impose_order(&mut ir)),
+            copies_in_order: has_collectives
+                || request.choice.as_ref().is_some_and(|choice| choice.impose_order(&mut ir)),
             on_host: slots(&ports.outputs, &|port| !stays(port)),
             early: slots(&ports.early, &|_| true),
             where_written: slots(&ports.state_writes, &|_| true),

@@ -42,6 +42,8 @@ def model() -> onnx.ModelProto:
 
 def main() -> None:
     onnx.save(model(), HERE / "model.onnx")
+    ids = np.array([[2, 3, 4, 5]], np.int64)
+    np.savez(HERE / "inputs.npz", input_ids=ids, attention_mask=np.ones_like(ids), token_type_ids=np.zeros_like(ids))
     tokenizer = {
         "normalizer": {"type": "Lowercase"},
         "pre_tokenizer": {"type": "Whitespace"},

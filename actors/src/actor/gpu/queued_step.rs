@@ -92,7 +92,8 @@ impl Origin for QueuedStep {
         let ((op, count), host, index) = (self.op_and_outputs(), self.host(now), self.run.step(self.step).origin);
         let outputs =
             contain_panic(|| exec::call(op, index, inputs, count, &host)).map_err(|error| self.explain(error))?;
-        let bytes = inputs.iter().chain(&outputs).filter_map(Value::as_tensor).map(|it| it.byte_len() as u64).sum();
+        let read = if op.traits().reads_what_it_writes { &outputs } else { inputs };
+        let bytes = read.iter().chain(&outputs).filter_map(Value::as_tensor).map(|it| it.byte_len() as u64).sum();
         Ok((outputs, Cost { stated: self.run.stated_cost(self.step, host.now() - now), flops: host.flops(), bytes }))
     }
 
@@ -102,6 +103,18 @@ impl Origin for QueuedStep {
 
     fn op(&self) -> Option<usize> {
         self.run.program().outer_op(self.step)
+    }
+
+    fn has_op_named(&self, name: &str) -> bool {
+        let program = self.run.program();
+        let own = program.details[self.step as usize].members.iter().map(|&op| &program.net.ops[op as usize]);
+        let outer = self.op().and_then(|op| self.run.binding().plan().program.net.ops.get(op));
+        own.chain(outer)
+            .any(|def| def.name == name || def.op_type == name || def.outputs.iter().any(|it| &**it == name))
+    }
+
+    fn net_name(&self) -> Option<&str> {
+        Some(&self.run.binding().plan().program.net.name)
     }
 
     fn run_number(&self) -> Option<u64> {

@@ -17,7 +17,7 @@ use crate::control::decision::{Control, Finished};
 use crate::nesting::parent::Parent;
 use crate::net::LoadedNet;
 use crate::net::launch::Audited;
-use crate::net::request::RunRequest;
+use crate::net::request::{RunRequest, SessionRequest};
 use crate::remote::Pending;
 use crate::run::root::Callback;
 
@@ -64,9 +64,11 @@ impl Common {
             // It has passed the forecast's window already.
             no_wait: true,
             reservation: Some(Box::new(reservation)),
-            parent: Parent::of_batch(parent.into_iter()).map(|it| Box::new(Parent { due: parent.and_then(|it| it.due), ..*it })),
+            parent: Parent::of_batch(parent.into_iter())
+                .map(|it| Box::new(Parent { due: parent.and_then(|it| it.due), ..*it })),
             timing: request.timing.clone(),
-            session: request.session.take(),
+            // It has had its session's turn already.
+            session: request.session.take().map(|it| Box::new(SessionRequest { step: None, ..*it })),
             ..RunRequest::default()
         }
     }

@@ -128,6 +128,7 @@ impl Balance {
     }
 
     fn slot(self: &Arc<Self>, state: &mut State, replica: usize, now: Duration) -> Slot {
+        state.records.iter_mut().for_each(|record| record.pace.passes += 1);
         Slot { balance: self.clone(), replica, began: state.records[replica].pace.begin(now) }
     }
 
@@ -206,9 +207,9 @@ impl State {
     }
 
     fn soonest(&self, replicas: impl Iterator<Item = usize>, now: Duration) -> Option<(usize, f64)> {
-        let like = self.quickest();
+        let quickest = self.quickest();
         let times = replicas.map(|replica| (replica, &self.records[replica].pace));
-        let times = times.map(|(replica, pace)| (replica, pace.expected(now, like), pace.in_flight));
+        let times = times.map(|(replica, pace)| (replica, pace.expected(now, quickest), pace.in_flight));
         let (replica, time, _) = times.min_by(|one, other| one.1.total_cmp(&other.1).then(one.2.cmp(&other.2)))?;
         Some((replica, time))
     }
@@ -231,7 +232,8 @@ impl Slot {
             Some(trouble) => LONGEST_REST.min(trouble.rest * 2),
             None => FIRST_REST,
         };
-        record.trouble = Some(Trouble { failure: Failure { source: None, ..failure.clone() }, rest, until: now + rest });
+        record.trouble =
+            Some(Trouble { failure: Failure { source: None, ..failure.clone() }, rest, until: now + rest });
     }
 }
 

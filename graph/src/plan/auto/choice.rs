@@ -18,15 +18,20 @@ pub struct Choice {
     bookings: Vec<Booking>,
     /// The processor that has every op that it can run, if the net is not spread.
     pub(super) sole: Option<usize>,
+    pub(super) is_staged: bool,
     is_ordered: bool,
 }
 
 impl Choice {
     pub(super) fn spread(survey: &Arc<Survey>, Schedule { bookings, .. }: Schedule) -> Choice {
-        let mut choice = Choice { survey: survey.clone(), bookings, sole: None, is_ordered: false };
+        let mut choice = Choice { survey: survey.clone(), bookings, sole: None, is_staged: false, is_ordered: false };
         // Each host plans its part anew, in the net's order.
         choice.is_ordered = survey.net_type == NetType::Parallel && !choice.uses_other_hosts();
         choice
+    }
+
+    pub(super) fn staged(survey: &Arc<Survey>, bookings: Vec<Booking>) -> Choice {
+        Choice { survey: survey.clone(), bookings, sole: None, is_staged: true, is_ordered: false }
     }
 
     pub(super) fn sole(survey: &Arc<Survey>, at: usize) -> Choice {
@@ -35,7 +40,13 @@ impl Choice {
             processor: job.fixed.unwrap_or(if job.costs[kind].is_finite() { at } else { HOME }),
             ..Booking::default()
         });
-        Choice { survey: survey.clone(), bookings: bookings.collect(), sole: Some(at), is_ordered: false }
+        Choice {
+            survey: survey.clone(),
+            bookings: bookings.collect(),
+            sole: Some(at),
+            is_staged: false,
+            is_ordered: false,
+        }
     }
 
     pub(super) fn uses_other_hosts(&self) -> bool {
@@ -72,6 +83,7 @@ impl Choice {
                 Some(full) => Why::Full(devices[full]),
                 _ if has_gpus && job.costs.iter().skip(1).all(|cost| cost.is_infinite()) => Why::Unable,
                 _ if self.sole.is_some() => Why::Alone,
+                _ if self.is_staged => Why::Staged,
                 _ => Why::Soonest,
             };
             (ir.nodes[id].device, placements[id]) = (device, Placement::chosen(device, why));

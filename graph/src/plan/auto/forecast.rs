@@ -21,21 +21,42 @@ use crate::program::{Program, StepAction};
 
 /// The most memory that one run has in use on a device, in bytes.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Memory {
+pub struct Memory {
+    /// The device.
     pub device: Device,
-    pub staying: f64,
-    pub passing: f64,
-    pub capacity: f64,
+    staying: f64,
+    passing: f64,
+    /// What a run copies to it and from it.
+    copied: f64,
+    pub(super) capacity: f64,
 }
 
 impl Memory {
+    /// The bytes of the weights, and of one run.
     pub fn needed(&self) -> f64 {
         self.staying + self.passing
     }
 
-    pub fn is_tight(&self) -> bool {
+    /// For how many runs at once there is room. A GPU works on only a few, and keeps of the others what comes and goes.
+    fn room_for_runs(&self) -> usize {
+        const AT_ONCE: f64 = 4.0;
+        let (free, passing) = (self.capacity - self.staying, self.passing * HEADROOM);
+        let rest = free - AT_ONCE * passing;
+        (if rest > 0.0 { AT_ONCE + rest / self.copied.min(passing) } else { free / passing }) as usize
+    }
+
+    pub(super) fn is_tight(&self) -> bool {
         self.staying + self.passing * HEADROOM > self.capacity
     }
+}
+
+/// What is expected when runs overlap.
+#[derive(Clone, Copy, Debug)]
+pub struct Overlap {
+    /// How many runs at once keep every device busy, as far as there is memory for them.
+    pub runs: usize,
+    /// The time from the end of one to the end of the next.
+    pub interval: Duration,
 }
 
 /// What is expected of a run of a net that was placed automatically.
@@ -47,7 +68,10 @@ pub struct Forecast {
     pub spans: Vec<Range<Duration>>,
     /// What was compared and what was known, in sentences.
     pub notes: Vec<String>,
-    pub(super) memory: Vec<Memory>,
+    /// That of each GPU in use.
+    pub memory: Vec<Memory>,
+    /// It is there if the ops were placed for throughput.
+    pub overlap: Option<Overlap>,
 }
 
 /// What one slot holds.
@@ -162,10 +186,15 @@ impl Model<'_> {
             device,
             staying: 0.0,
             passing: 0.0,
+            copied: 0.0,
             capacity: processor.capacity,
         };
         let mut memory: Vec<Memory> =
             self.survey.devices.iter().zip(&self.survey.problem.processors).map(empty).collect();
+        for step in (0..self.program.steps.len()).filter(|&step| self.is_copy(step)) {
+            let source = self.slots[self.program.slots_of(&self.program.steps[step]).0[0] as usize];
+            [source.at, self.processor_of(step)].into_iter().for_each(|at| memory[at].copied += source.bytes);
+        }
         let mut changes = Vec::new();
         for ((held, slot), last_use) in self.slots.iter().zip(&self.program.slots).zip(last_uses) {
             match held.writer {
@@ -206,14 +235,21 @@ impl Choice {
         let parents = parents_of_steps(program);
         model.add_priorities_and_latencies(&mut works, &parents);
         let lanes = problem.processors.iter().map(|processor| processor.lanes);
-        let played =
-            replay(&works, &parents, lanes.chain(std::iter::repeat_n(1, 2 * problem.processors.len())).collect());
+        let lanes: Vec<usize> = lanes.chain(std::iter::repeat_n(1, 2 * problem.processors.len())).collect();
+        let mut loads = vec![0.0; lanes.len()];
+        works.iter().for_each(|work| loads[work.unit] += work.time / lanes[work.unit] as f64);
+        let played = replay(&works, &parents, lanes);
 
         let (mut time, mut spans) = (0.0f64, vec![Range::default(); problem.jobs.len()]);
         for (step, (details, &(start, end))) in program.details.iter().zip(&played).enumerate() {
             time = time.max(end + problem.link(model.processor_of(step), HOME).latency);
             details.members.iter().for_each(|&op| spans[op as usize] = duration(start)..duration(end));
         }
-        Forecast { time: duration(time), spans, notes: Vec::new(), memory: model.memory(&played) }
+        let (memory, busiest) = (model.memory(&played), loads.into_iter().fold(1.0, f64::max));
+        // A GPU works on several runs by turns, and they then move on together, so each stage needs several.
+        let wanted = if survey.writes_state { 1 } else { (time / busiest).ceil().min(1e6) as usize * 4 + 4 };
+        let runs = memory.iter().map(Memory::room_for_runs).fold(wanted, usize::min).max(1);
+        let overlap = Some(Overlap { runs, interval: duration(busiest.max(time / runs as f64)) });
+        Forecast { time: duration(time), spans, notes: Vec::new(), memory, overlap }
     }
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use ringmail_devices::{ErrorKind, Failure};
 
-use super::forecast::Memory;
+use super::forecast::{Forecast, Memory};
 use super::survey::{Basis, Survey};
 
 fn size(bytes: f64) -> String {
@@ -15,7 +15,7 @@ fn size(bytes: f64) -> String {
 }
 
 /// `tried` has a name for each way that was tried, and its time if it fits.
-pub(super) fn notes(survey: &Survey, tried: &[(String, Option<Duration>)], memory: &[Memory]) -> Vec<String> {
+pub(super) fn notes(survey: &Survey, tried: &[(String, Option<Duration>)], forecast: &Forecast) -> Vec<String> {
     let way = |(name, time): &(String, Option<Duration>)| match time {
         Some(time) => format!("{name}, {time:.3?}"),
         None => format!("{name}, too little memory"),
@@ -32,9 +32,12 @@ pub(super) fn notes(survey: &Survey, tried: &[(String, Option<Duration>)], memor
     });
     let used = |memory: &Memory| format!("{}, {} of {}", memory.device, size(memory.needed()), size(memory.capacity));
     let lists: [(&str, Vec<String>); 3] = [
-        ("Compared", tried.iter().map(way).collect()),
+        (
+            if forecast.overlap.is_some() { "Compared, by the time for each run" } else { "Compared" },
+            tried.iter().map(way).collect(),
+        ),
         ("Costs of ops", counted.collect()),
-        ("Memory of one run", memory.iter().map(used).collect()),
+        ("Memory of one run", forecast.memory.iter().map(used).collect()),
     ];
     let lists = lists.into_iter().filter(|(_, items)| !items.is_empty());
     lists.map(|(title, items)| format!("{title}: {}.", items.join("; "))).collect()

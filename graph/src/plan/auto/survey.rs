@@ -39,6 +39,10 @@ pub(super) struct Survey {
     pub net_type: NetType,
     pub findings: Vec<Finding>,
     pub bases: Vec<Basis>,
+    /// For each blob, whether it is a weight or is folded from weights.
+    pub constants: Vec<bool>,
+    /// Whether runs go one at a time.
+    pub writes_state: bool,
 }
 
 /// A net with one node for each op, and what is known of each version.
@@ -133,9 +137,11 @@ impl Survey {
         let traced = trace(net, registry, request, &auto.values)?;
         let (machine, problem) =
             (auto.machine.clone(), Problem { blobs: blobs(&traced, request), ..Problem::default() });
-        let Traced { versioned: Versioned { ir, parents, placements, .. }, values, findings, .. } = traced;
+        let Traced { versioned: Versioned { ir, parents, placements, .. }, values, findings, ports } = traced;
+        let (constants, writes_state) = (ir.constant_versions(), !ports.state_writes.is_empty());
         let (devices, processors, bases) = Default::default();
-        let mut survey = Survey { problem, machine, devices, processors, net_type, findings, bases };
+        let mut survey =
+            Survey { problem, machine, devices, processors, net_type, findings, bases, constants, writes_state };
         auto.machine.devices().into_iter().for_each(|device| survey.add_device(device, true));
         for device in placements.iter().flat_map(|placement| [placement.device, placement.device.own_cpu()]) {
             survey.add_device(device, false);

@@ -2,6 +2,7 @@
 
 mod as_stored;
 mod at_launch;
+mod chunks;
 mod cut;
 mod hoisted;
 mod layout;
@@ -11,6 +12,7 @@ mod widen;
 
 pub use as_stored::AsStored;
 pub use at_launch::AtLaunch;
+pub use chunks::{Chunk, JoinChunks};
 pub use cut::Cut;
 pub use hoisted::{CheckHoisted, Hoisted};
 pub use layout::{AnyLayout, ToStandard};
