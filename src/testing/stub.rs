@@ -69,11 +69,10 @@ fn measure(engine: &Engine, graph: Graph, example: &[(&str, Tensor)]) -> Result<
 }
 
 fn axis_names(blob: BlobInfo<'_>) -> impl Iterator<Item = (usize, &str)> {
-    let name = |(axis, dimension)| match dimension {
-        &Dimension::Free(ref name) if !name.is_empty() => Some((axis, name.as_str())),
+    blob.shape().unwrap_or_default().iter().enumerate().filter_map(|(axis, dimension)| match dimension {
+        Dimension::Free(name) if !name.is_empty() => Some((axis, name.as_str())),
         _ => None,
-    };
-    blob.shape().unwrap_or_default().iter().enumerate().filter_map(name)
+    })
 }
 
 /// An axis follows that of an input if the net names them alike, or if both are first. The example must bear that out.

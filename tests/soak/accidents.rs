@@ -24,8 +24,10 @@ pub fn local_gpu(random: &mut Pcg64Mcg) -> Device {
     Device::gpu(random.random_range(0..GPUS as u32))
 }
 
+type Act = fn(&Network, &str);
+
 /// What befalls a host, each with what mends it.
-const MISHAPS: [(&str, [fn(&Network, &str); 2]); 4] = [
+const MISHAPS: [(&str, [Act; 2]); 4] = [
     ("killed", [Network::kill, Network::restart]),
     ("frozen", [Network::freeze, Network::thaw]),
     ("cut off", [|network, host| network.partition("", host), |network, host| network.heal("", host)]),

@@ -7,7 +7,7 @@ use futures_util::future::{join_all, join4};
 use rand::{RngExt, SeedableRng};
 use rand_pcg::Pcg64Mcg;
 use ringmail::testing::{Network, ScenarioResult, Sim, SimError};
-use ringmail::{CancelToken, Engine, SanityCheck, Swap, Tensor, Workspace};
+use ringmail::{CancelToken, Engine, Graph, SanityCheck, Swap, Tensor, Workspace};
 
 use crate::accidents::{Accidents, GPUS, HOSTS, START, moment};
 use crate::nets::{Keeps, Model, weights};
@@ -85,6 +85,10 @@ async fn scenario(engine: &Engine, accidents: &Accidents, random: &mut Pcg64Mcg,
     assert_eq!(Arc::strong_count(&token), 1, "a replaced value is still held");
     drop((targets, workspace));
     if accidents.has_hosts {
+        // A worker keeps the state of a client that it has lost, until that calls again.
+        let mut g = Graph::new();
+        g.op("Spin").on("a/cpu".parse()?).add();
+        engine.load(g).await?;
         engine.sleep(START).await;
         for (host, usage) in HOSTS.map(|host| (host, Network::of(engine).usage(host))) {
             assert_eq!((usage.nets, usage.runs, usage.state_bytes), (0, 0, 0), "the host {host} still has {usage:?}");

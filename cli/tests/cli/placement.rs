@@ -41,7 +41,8 @@ fn a_plan_knows_the_shapes_that_an_init_net_gives() {
 
 #[test]
 fn stages_and_replicas_use_every_gpu() {
-    let sleep = |op: usize| format!("op {{ type: 'Sleep' input: 't{op}' output: 't{}' arg {{ name: 'ms' i: 5 }} }}", op + 1);
+    let sleep =
+        |op: usize| format!("op {{ type: 'Sleep' input: 't{op}' output: 't{}' arg {{ name: 'ms' i: 5 }} }}", op + 1);
     let folder = Folder::with(&[("net", &(0..8).map(sleep).collect::<String>().replace("input: 't0' ", ""))]);
     let flags = "--simulate-gpus 4 --virtual-time --workers 1";
     let plan = folder.json(&format!("plan net --place throughput {flags}"));
