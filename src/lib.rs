@@ -28,15 +28,16 @@
 //! | Carry state from run to run, for many streams | [`State`], [`Session`] |
 //! | Swap, save or restore weights | [`Workspace`] |
 //! | Add an op type | [`Op`], [`Schema`], [`EngineBuilder::register`], [`EngineBuilder::register_onnx`] |
-//! | Use GPUs and other hosts | [`Device`], [`Load::place`], [`EngineBuilder::host`], [`Worker`] |
+//! | Use GPUs and other hosts | [`Device`], [`Load::place`], [`Load::replicas`], [`EngineBuilder::host`], [`Worker`] |
 //! | See what happens | [`Plan`], [`trace`], [`Observer`], [`Stats`] |
 //! | Test on simulated GPUs and hosts | [`testing`] |
 //!
 //! # Features
 //!
-//! Both are off by default. `cluster` adds workers on other hosts, over TCP and TLS. The API is the same without it, but hosts
-//! can only be simulated. `ndarray` adds conversions between a [`Tensor`] and that crate's arrays. CUDA needs no feature, as its
-//! libraries are loaded when a net first asks for a GPU.
+//! All are off by default. `cluster` adds workers on other hosts, over TCP and TLS. The API is the same without it, but hosts
+//! can only be simulated. `ndarray` adds conversions between a [`Tensor`] and that crate's arrays. `sim-tokio` lets the test kit hold
+//! tokio's tasks and timers, and belongs among a package's `dev-dependencies`. CUDA needs no feature, as its libraries are loaded when
+//! a net first asks for a GPU.
 //!
 //! # Stability
 //!
@@ -55,6 +56,7 @@ mod engine;
 mod error;
 mod file;
 mod graph;
+mod health;
 mod info;
 mod limits;
 mod load;
@@ -85,6 +87,7 @@ pub use error::{Error, Result};
 pub use graph::{Blob, BlobName, ClosureInputs, Graph, Included, OpBuilder};
 #[doc(no_inline)]
 pub use half::{bf16, f16};
+pub use health::{Health, ReplicaInfo};
 pub use info::{ArgInfo, DeviceInfo, GpuCalls, OpTypeInfo};
 pub use limits::Limits;
 pub use load::Load;
@@ -111,7 +114,7 @@ pub use settings::Settings;
 pub use uuid::Uuid;
 pub use workspace::{Swap, Workspace};
 
-use testing::{Network, Sim};
+use testing::{Network, Sim, Stub};
 ringmail_devices::opaque_debug!(
     EngineBuilder,
     Included<'g>,
@@ -121,6 +124,7 @@ ringmail_devices::opaque_debug!(
     Pending<T>,
     Run<'a>,
     Sim,
+    Stub,
     Swap
 );
 

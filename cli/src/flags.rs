@@ -83,9 +83,9 @@ pub struct LoadFlags {
     /// Override the net's type: simple, async_simple, dag, async_dag, async_scheduling or parallel
     #[arg(long = "type", value_name = "T")]
     pub net_type: Option<NetType>,
-    /// Put ops that name no device on `cpu` or `gpu:N`, after `NAME/` for another host, or with `auto` where a run is
-    /// predicted to end soonest
-    #[arg(long, value_name = "DEVICE|auto", value_parser = place)]
+    /// Put ops that name no device on `cpu` or `gpu:N`, after `NAME/` for another host; with `auto` where a run is
+    /// predicted to end soonest; or with `throughput` in stages that fit their GPUs
+    #[arg(long, value_name = "DEVICE|auto|throughput", value_parser = place)]
     pub place: Option<Place>,
     /// The narrowest type for the operands of products and convolutions: float32, bfloat16 or float16 [default: the
     /// model's own]
@@ -94,8 +94,8 @@ pub struct LoadFlags {
     /// Place and order ops by the costs that --save-costs measured
     #[arg(long, value_name = "FILE.json")]
     pub costs: Option<PathBuf>,
-    /// Put the whole net on this host too, and spread the runs over those given; repeatable
-    #[arg(long, value_name = "NAME")]
+    /// Put the whole net here too, and spread the runs: a device, a host's name, or `gpus` for every local GPU; repeatable
+    #[arg(long, value_name = "WHERE")]
     pub replica: Vec<String>,
     /// Drop the waits that exist only because a name is reused, by giving each write its own buffer
     #[arg(long)]
@@ -108,6 +108,7 @@ pub struct LoadFlags {
 pub enum Place {
     On(Device),
     Auto,
+    Throughput,
 }
 
 // What `run` and `bench` share.
@@ -231,6 +232,9 @@ pub struct GenerateFlags {
     /// Run it on `cpu` or `gpu:N`
     #[arg(long, value_name = "DEVICE")]
     pub place: Option<Device>,
+    /// Run it here too, and spread the prompts: `cpu`, `gpu:N`, or `gpus` for every local GPU; repeatable
+    #[arg(long, value_name = "WHERE", conflicts_with = "place")]
+    pub replica: Vec<String>,
     /// The narrowest type for the operands of products: float32, bfloat16 or float16 [default: the model's own]
     #[arg(long, value_name = "P")]
     pub precision: Option<Precision>,
@@ -312,10 +316,10 @@ fn dimension(text: &str) -> Result<(String, usize), &'static str> {
 }
 
 fn place(text: &str) -> Result<Place, String> {
-    if text == "auto" {
-        Ok(Place::Auto)
-    } else {
-        text.parse().map(Place::On).map_err(|why| format!("{why}, or else `auto`"))
+    match text {
+        "auto" => Ok(Place::Auto),
+        "throughput" => Ok(Place::Throughput),
+        device => device.parse().map(Place::On).map_err(|why| format!("{why}, or else `auto` or `throughput`")),
     }
 }
 

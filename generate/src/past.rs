@@ -68,6 +68,12 @@ impl Progress {
         self.reservation.adopt(reservation, read);
     }
 
+    /// Forgets what it has read, and has to be admitted anew.
+    pub fn start_again(&mut self) {
+        (self.is_spare, self.step) = (true, None);
+        self.give_way();
+    }
+
     /// Gives up its pages, if they are spare.
     pub fn give_way(&mut self) {
         if self.is_spare {

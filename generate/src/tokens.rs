@@ -8,7 +8,7 @@ use std::task::{Context, Poll, ready};
 
 use futures_util::future::BoxFuture;
 use futures_util::{FutureExt, Stream, StreamExt};
-use ringmail::{ErrorKind, Outputs};
+use ringmail::{ErrorKind, Health, Outputs};
 
 use crate::decoder::NEXT;
 use crate::error::{Error, Result};
@@ -57,6 +57,7 @@ pub struct Tokens {
     options: Options,
     /// The prompt and the new tokens.
     history: Vec<u32>,
+    failures: usize,
     /// How many more it may give.
     left: usize,
     sampler: Sampler,
@@ -72,8 +73,9 @@ impl Tokens {
         options: &Options,
     ) -> Result<Tokens> {
         shared.check(&prompt, options)?;
-        // Without pages, taking over a start would copy it.
-        let scope = (options.shares_prefix && shared.net.page_capacity().is_some()).then(|| options.scope.clone());
+        // Without pages, taking over a start would copy it. With replicas, it would draw all streams to one.
+        let can_share = shared.net.page_capacity().is_some() && shared.net.replicas().len() < 2;
+        let scope = (options.shares_prefix && can_share).then(|| options.scope.clone());
         let reader = Reader { shared: shared.clone(), past: shared.pasts.add(scope, shared.net.session()?, &prompt) };
         if let Some(earlier) = earlier {
             let start = earlier.lock().start_for(&prompt)?;
@@ -87,6 +89,7 @@ impl Tokens {
             options: options.clone(),
             text: Text::after(&prompt),
             history: prompt,
+            failures: 0,
             left: options.max_tokens,
             sampler: Sampler::new(seed),
         })
@@ -110,9 +113,27 @@ impl Tokens {
     }
 
     fn poll_token(&mut self, cx: &mut Context<'_>) -> Poll<Result<Token>> {
-        let outputs = ready!(self.work.get_or_insert_with(|| self.reader.clone().read(1).boxed()).poll_unpin(cx));
-        self.work = None;
-        Poll::Ready(self.choose(outputs?.tensor(NEXT)?.as_slice()?))
+        loop {
+            let outcome = ready!(self.work.get_or_insert_with(|| self.reader.clone().read(1).boxed()).poll_unpin(cx));
+            self.work = None;
+            if !outcome.as_ref().is_err_and(|error| self.resume_elsewhere(error)) {
+                return Poll::Ready(self.choose(outcome?.tensor(NEXT)?.as_slice()?));
+            }
+        }
+    }
+
+    /// If a replica has failed the stream, has another read its history anew. Returns whether it did.
+    fn resume_elsewhere(&mut self, error: &Error) -> bool {
+        let (net, is_fault) =
+            (&self.reader.shared.net, matches!(error.kind(), ErrorKind::DeviceLost | ErrorKind::OutOfMemory));
+        self.failures += 1;
+        let resumes = is_fault && self.failures < net.replicas().len() && net.health() != Health::Down;
+        if resumes {
+            self.reader.past.lock().start_again();
+            let options = self.options.clone().max_tokens(self.left);
+            self.work = Some(self.reader.clone().read_prompt(self.history.clone(), &options).boxed());
+        }
+        resumes
     }
 
     fn choose(&mut self, logits: &[f32]) -> Result<Token> {

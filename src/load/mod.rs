@@ -2,12 +2,14 @@
 
 mod host_rules;
 mod placement;
+mod replicas;
 mod steps;
 
 use std::ops::{Bound, RangeBounds};
 use std::sync::Arc;
 
 use placement::Placing;
+pub(crate) use replicas::Site;
 use ringmail_actors::{LoadOptions, NonBlocking, OnOpStart};
 use ringmail_cluster::PlaceRule;
 use ringmail_graph::Request;
@@ -169,6 +171,13 @@ impl Load {
         self
     }
 
+    /// As [`max_runs`](Self::max_runs), times the number of [`replicas`](Self::replicas) if there are any. A session's run then
+    /// waits only for those of its own replica.
+    pub fn max_runs_per_replica(mut self, count: usize) -> Load {
+        self.options.max_runs_per_replica = Some(count);
+        self
+    }
+
     /// Caps how many of this net's runs may wait for their turn. Later ones fail at once as overloaded, so that a flood
     /// for one net does not fill the engine's queue.
     pub fn max_queued(mut self, count: usize) -> Load {
@@ -222,7 +231,28 @@ impl Load {
     /// # Ok::<(), ringmail::Error>(())
     /// ```
     pub fn place_auto(mut self) -> Load {
-        self.placing.is_auto = true;
+        (self.placing.is_auto, self.placing.is_for_throughput) = (true, false);
+        self
+    }
+
+    /// As [`place_auto`](Self::place_auto), for the most runs in a second. It cuts the net into balanced stages that each fit
+    /// their GPU, and runs overlap through them.
+    ///
+    /// Unless [`max_runs`](Self::max_runs) is given, it admits as many runs at once as keep the stages busy and fit their
+    /// memory. A net that fits one GPU does better with [`replicas`](Self::replicas).
+    ///
+    /// ```
+    /// use ringmail::{Engine, Graph};
+    ///
+    /// let mut g = Graph::new();
+    /// (0..6).for_each(|_| _ = g.op("Sleep").input("t").arg("ms", 10).output("t"));
+    /// let engine = Engine::builder().workers(1).simulate_gpus(3).virtual_time(true).build()?;
+    /// let net = engine.load(g).place_for_throughput().wait()?;
+    /// assert_eq!(net.plan().predicted_runs_per_s().map(f64::round), Some(50.0));
+    /// # Ok::<(), ringmail::Error>(())
+    /// ```
+    pub fn place_for_throughput(mut self) -> Load {
+        (self.placing.is_auto, self.placing.is_for_throughput) = (true, true);
         self
     }
 
@@ -259,12 +289,25 @@ impl Load {
         self
     }
 
-    /// Puts the whole net on each of these hosts, apart from its closures. The net must write no state.
+    /// Puts the whole net on each of these, behind the one [`Net`]. It must write no blob of its workspace.
     ///
-    /// Each run goes to the host with the fewest in flight, and starts again on another if its host is lost. Loading
-    /// needs one of them to be up.
-    pub fn replicas(mut self, hosts: impl IntoIterator<Item = impl AsRef<str>>) -> Load {
-        self.replicas.extend(owned(hosts));
+    /// Each is a device such as `gpu:0`, `cpu` or `tower/gpu:1`, a host's name, or `gpus` for every GPU of this host. A
+    /// device takes the place of any GPU that the net names, and of [`place`](Self::place). Closures stay on this host.
+    ///
+    /// Each run goes where it should end soonest. If its replica is lost, hangs or is out of memory, it starts again on
+    /// another, so an op with side effects may run twice. A [`Session`](crate::Session) stays with one replica of this
+    /// host. Loading needs one replica to be up, and [`Net::health`] tells how they are doing.
+    ///
+    /// ```
+    /// use ringmail::{Engine, Graph};
+    ///
+    /// let relu = Graph::from_bytes(r#"op { type: "Relu" input: "x" output: "y" }"#)?;
+    /// let net = Engine::builder().simulate_gpus(2).build()?.load(relu).replicas(["gpus", "cpu"]).wait()?;
+    /// assert!(net.replicas().iter().map(|replica| replica.name()).eq(["gpu:0", "gpu:1", "cpu"]));
+    /// # Ok::<(), ringmail::Error>(())
+    /// ```
+    pub fn replicas(mut self, places: impl IntoIterator<Item = impl AsRef<str>>) -> Load {
+        self.replicas.extend(owned(places));
         self
     }
 

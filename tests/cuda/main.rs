@@ -15,6 +15,7 @@ mod interruptions;
 mod kernels;
 mod layers;
 mod machine;
+mod many_gpus;
 mod models;
 mod pages;
 mod positions;

@@ -12,7 +12,7 @@ use crate::control::caller::Due;
 use crate::control::decision::Control;
 
 /// The run whose op is asking, with the runs that that one is nested in.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Parent {
     pub(crate) nesting: Nesting,
     pub(crate) lineage: Lineage,

@@ -36,6 +36,7 @@ impl Sampled {
 }
 
 /// One request of a batch, as a trace knows it.
+#[derive(Clone)]
 pub struct TracedMember {
     pub(crate) rows: usize,
     pub(crate) asked: Duration,
@@ -43,6 +44,7 @@ pub struct TracedMember {
 }
 
 /// A batch, as a trace knows it.
+#[derive(Clone)]
 pub struct TracedBatch {
     /// When it stopped waiting for more members.
     pub closed: Duration,

@@ -8,12 +8,17 @@ use ringmail_devices::{ErrorKind, Failure};
 use super::LoadedNet;
 use crate::control::caller::{Caller, Due, Limits};
 use crate::control::stats::Counters;
-use crate::nesting::parent::Parent;
+use crate::nesting::parent::{Nesting, Parent};
 
 /// A net that calls itself without end would otherwise take all memory.
 const MOST_NESTED: usize = 1000;
 
 impl LoadedNet {
+    /// Whether such a request can wait behind the net's other runs with no risk of a deadlock.
+    pub(super) fn lets_queue(&self, nesting: Nesting) -> bool {
+        self.is_leaf && nesting.may_queue
+    }
+
     /// Sets the limits of such a request going, and gives its deadline or the outer run's.
     #[cold]
     pub(super) fn receive_inner<'a>(

@@ -12,7 +12,7 @@ use ringmail_ops::{GpuKernels, OpErrorInternals, SchemaInternals};
 use super::boundary::Ports;
 use super::fold::{self, Folding};
 use super::refine::{Refiner, fill_empty_loops};
-use super::{Lists, Placement, Plan, Request, StateRead, StateWrite, Summary, bound, paging, place, tasks, unpadded};
+use super::{Lists, Placement, Plan, Request, StateRead, StateWrite, Summary, bound, collectives, paging, place, tasks, unpadded};
 use crate::infer::{Facts, Inference, Premise, Weights};
 use crate::ir::{Ir, Node, Port};
 use crate::optimise::NearMiss;
@@ -140,6 +140,7 @@ impl PlacedNet {
     pub fn finish(mut self, analysis: Option<Analysis>) -> (Plan, Premises) {
         let is_optimised = analysis.is_some();
         let may_be_unpadded = self.request.varies_in_length && !self.is_part && unpadded::is_possible(&self.ir);
+        let small = analysis.as_ref().map(|it| collectives::small_ones(&self.ir, &it.facts)).unwrap_or_default();
         let (near_misses, premises) = analysis.map(|analysis| self.optimise(analysis)).unwrap_or_default();
         let PlacedNet { net, net_type, mut ir, ports, parents, mut placements, gpus, request, is_part, .. } = self;
         let is_narrow = request.precision.map_or(!net.half_weights.is_empty(), |chosen| chosen != Precision::Float32);
@@ -153,6 +154,8 @@ impl PlacedNet {
         }
 
         let is_unpadded = may_be_unpadded && unpadded::allow(&mut ir);
+        let has_collectives = request.choice.is_none()
+            && collectives::spread(&mut ir, &net, &small, if is_part { &mut [] } else { &mut placements });
 
         let constants = fold::results(&ir, &folded);
         let (bound, mut transfers) = bound::bind_constants(&mut ir, &net, !gpus.is_empty());
@@ -162,7 +165,8 @@ impl PlacedNet {
             ports.iter().filter(|port| picks(port)).map(|port| port.slot).collect::<Vec<_>>()
         };
         let wanted = tasks::Wanted {
-            copies_in_order: request.choice.as_ref().is_some_and(|choice| choice.impose_order(&mut ir)),
+            copies_in_order: has_collectives
+                || request.choice.as_ref().is_some_and(|choice| choice.impose_order(&mut ir)),
             on_host: slots(&ports.outputs, &|port| !stays(port)),
             early: slots(&ports.early, &|_| true),
             where_written: slots(&ports.state_writes, &|_| true),

@@ -2,6 +2,7 @@
 
 mod as_stored;
 mod at_launch;
+mod chunks;
 mod cut;
 mod from_pages;
 mod hoisted;
@@ -13,6 +14,7 @@ mod widen;
 
 pub use as_stored::AsStored;
 pub use at_launch::AtLaunch;
+pub use chunks::{Chunk, JoinChunks};
 pub use cut::Cut;
 pub use from_pages::FromPages;
 pub use hoisted::{CheckHoisted, Hoisted};
