@@ -54,6 +54,7 @@ mod error;
 mod file;
 mod graph;
 mod info;
+mod input_rule;
 mod limits;
 mod load;
 #[cfg(doctest)]
@@ -94,8 +95,10 @@ pub use ringmail_actors::{CancelToken, HeldBlobs, Observer, OpStart, OpStop, Pri
 pub use ringmail_cluster::WorkerUsage;
 pub use ringmail_cuda::CudaLibrary;
 pub use ringmail_devices::queue::{DevicePtr, KernelArg, KernelCall};
-pub use ringmail_devices::{Corruption, DType, Device, Element, ErrorKind, ParseError, Tensor, TensorError, Value};
-pub use ringmail_graph::{Dimension, NetType, Precision};
+pub use ringmail_devices::{
+    Corruption, DType, Device, Element, ErrorKind, Map, ParseError, Tensor, TensorError, Value,
+};
+pub use ringmail_graph::{Dimension, NetType, Precision, ValueKind};
 use ringmail_ops::nearest_hint;
 pub use ringmail_ops::{
     Arg, ArgKind, Args, GpuContext, Inputs, Op, OpContext, OpError, OpResult, OpSpec, Schema, ShapeContext,

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use ringmail_graph::TensorType;
 use ringmail_graph::import::Description;
 
-use crate::{DType, Dimension};
+use crate::{DType, Dimension, ValueKind};
 
 /// What a model takes, gives and needs. [`Engine::inspect`](crate::Engine::inspect) finds that without reading its weights.
 #[derive(Clone, Debug)]
@@ -15,6 +15,12 @@ impl ModelInfo {
     /// The inputs that have no initializer. A Caffe2 net lists its weights among them.
     pub fn inputs(&self) -> impl ExactSizeIterator<Item = BlobInfo<'_>> {
         self.0.interface.inputs.iter().map(BlobInfo)
+    }
+
+    /// The inputs that have an initializer as their default. Runs can be given those that [`Load::inputs`](crate::Load::inputs)
+    /// names.
+    pub fn defaulted_inputs(&self) -> impl ExactSizeIterator<Item = BlobInfo<'_>> {
+        self.0.interface.defaulted_inputs.iter().map(BlobInfo)
     }
 
     /// The outputs.
@@ -48,7 +54,17 @@ impl<'a> BlobInfo<'a> {
         &self.0.0
     }
 
-    /// The type of its elements, if that is declared and is one that tensors can have.
+    /// Whether it is a tensor, a sequence or a map. The type and the shape are then those of its tensors or values.
+    pub fn kind(&self) -> ValueKind {
+        self.0.1.kind
+    }
+
+    /// Whether it may have no value. Such an input may be left out, and such an output holds `()`.
+    pub fn is_optional(&self) -> bool {
+        self.0.1.is_optional
+    }
+
+    /// The type of its elements, if that is declared. For types of under 16 bits that tensors lack it is uint8, which holds the bits.
     pub fn dtype(&self) -> Option<DType> {
         self.0.1.dtype
     }

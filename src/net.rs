@@ -8,10 +8,10 @@ use std::time::Duration;
 
 use ringmail_actors::{LoadedNet, NonBlocking, OpCost, RunRequest, SessionRequest};
 use ringmail_devices::{Failure, ValueInternals};
-use ringmail_graph::TensorType;
 
 use crate::batch::Batcher;
 use crate::graph::Declared;
+use crate::input_rule::InputRule;
 use crate::pairing::{Current, Pairing};
 use crate::{
     BoxFuture, CancelToken, CostProfile, Error, ErrorKind, Outputs, Plan, Priority, Result, Stats, Value, Workspace,
@@ -26,7 +26,7 @@ struct Inner {
     /// The position of each input, or `None` for one that is accepted but not used.
     inputs: HashMap<Arc<str>, Option<usize>>,
     /// What the net declares of each input, by position.
-    input_types: Vec<(Option<Declared>, Option<TensorType>)>,
+    input_rules: Vec<InputRule>,
     output_names: Arc<[Arc<str>]>,
     /// From the cost profile that it was loaded with.
     given_costs: Vec<OpCost>,
@@ -77,9 +77,9 @@ impl Net {
             .collect();
         let output_names = plan.outputs.iter().map(|port| port.name.clone()).collect();
         let mut declared: HashMap<_, _> = declared.into_iter().map(|input| (input.name.clone(), input)).collect();
-        let types_of = |name: &str| (declared.remove(name), plan.program.net.input_types.get(name).cloned());
-        let input_types = plan.inputs.iter().map(|port| &*port.name).map(types_of).collect();
-        Net(Arc::new(Inner { loaded, batcher, pairing, workspace, inputs, input_types, output_names, given_costs }))
+        let rule_of = |name: &str| InputRule::new(name, declared.remove(name), &plan.program.net);
+        let input_rules = plan.inputs.iter().map(|port| &*port.name).map(rule_of).collect();
+        Net(Arc::new(Inner { loaded, batcher, pairing, workspace, inputs, input_rules, output_names, given_costs }))
     }
 
     /// Begins a run. Give it its inputs, then `.await` it or `.wait()`.
@@ -102,7 +102,7 @@ impl Net {
         &self.0.loaded
     }
 
-    /// The blobs that each run must be given.
+    /// The blobs that each run takes. It may leave out those that are optional or have an initializer.
     pub fn input_names(&self) -> impl Iterator<Item = &str> {
         self.0.loaded.first_plan().inputs.iter().map(|port| &*port.name)
     }
@@ -159,6 +159,16 @@ impl Net {
     #[inline]
     fn outputs(&self, values: Result<Vec<Value>, Failure>) -> Result<Outputs> {
         Ok(Outputs::new(self.0.output_names.clone(), values.map_err(Error::from_failure)?))
+    }
+
+    /// What a run takes for an input that it was not given.
+    #[cold]
+    fn default_input(&self, position: usize) -> Result<Value> {
+        let (name, rule) = (&self.0.loaded.first_plan().inputs[position].name, &self.0.input_rules[position]);
+        let missing = || "is missing: give it to the run or, if it is a weight, load an init net".to_string();
+        let default = rule.default(name, &self.0.workspace).ok_or_else(missing);
+        let admitted = default.and_then(|mut value| rule.admit(&mut value).map(|()| value));
+        admitted.map_err(|why| Error::new(ErrorKind::BadInput, format!("the input `{name}` {why}")))
     }
 
     fn unknown_input(&self, name: &str) -> Error {
@@ -219,10 +229,7 @@ impl Run<'_> {
             }
             Some(Some(position)) => {
                 self.request.inputs[*position] = Value::new(value);
-                let (value, (declared, tensor_type)) =
-                    (&self.request.inputs[*position], &self.net.0.input_types[*position]);
-                let checked = declared.as_ref().map_or(Ok(()), |declared| declared.check(value));
-                if let Err(why) = checked.and_then(|()| tensor_type.as_ref().map_or(Ok(()), |it| it.check(value))) {
+                if let Err(why) = self.net.0.input_rules[*position].admit(&mut self.request.inputs[*position]) {
                     self.mistake.get_or_insert(Error::new(ErrorKind::BadInput, format!("the input `{name}` {why}")));
                 }
             }
@@ -294,21 +301,16 @@ impl Run<'_> {
     }
 
     #[inline(always)]
-    fn into_request(self) -> Result<RunRequest> {
+    fn into_request(mut self) -> Result<RunRequest> {
         if let Some(mistake) = self.mistake {
             return Err(mistake);
         }
-        let is_missing = |&input: &usize| !self.request.inputs[input].is_set() && !self.is_state(input);
-        match (0..self.request.inputs.len()).find(is_missing) {
-            Some(input) => {
-                let name = &self.net.0.loaded.first_plan().inputs[input].name;
-                let message = format!(
-                    "the input `{name}` is missing: give it to the run or, if it is a weight, load an init net"
-                );
-                Err(Error::new(ErrorKind::BadInput, message))
+        for input in 0..self.request.inputs.len() {
+            if !self.request.inputs[input].is_set() && !self.is_state(input) {
+                self.request.inputs[input] = self.net.default_input(input)?;
             }
-            None => Ok(self.request),
         }
+        Ok(self.request)
     }
 }
 

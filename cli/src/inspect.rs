@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::io::{self, Write};
 
-use ringmail::{BlobInfo, Dimension, Engine, ModelInfo};
+use ringmail::{BlobInfo, Dimension, Engine, ModelInfo, ValueKind};
 use serde::Serialize;
 use serde_json::Value;
 
@@ -25,6 +25,8 @@ struct Report<'a> {
 #[derive(Serialize)]
 struct Blob<'a> {
     name: &'a str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    kind: Option<String>,
     dtype: Option<&'static str>,
     shape: Option<Vec<Value>>,
 }
@@ -36,8 +38,19 @@ impl<'a> From<BlobInfo<'a>> for Blob<'a> {
             free => Value::from(free.to_string()),
         };
         let shape = blob.shape().map(|shape| shape.iter().map(size).collect());
-        Blob { name: blob.name(), dtype: blob.dtype().map(|dtype| dtype.name()), shape }
+        Blob { name: blob.name(), kind: kind_of(blob), dtype: blob.dtype().map(|dtype| dtype.name()), shape }
     }
+}
+
+/// What holds the elements, unless that is just a tensor.
+fn kind_of(blob: BlobInfo<'_>) -> Option<String> {
+    let kind = match blob.kind() {
+        ValueKind::Sequence => "sequence".into(),
+        ValueKind::Map { keys } => format!("map from {keys}"),
+        ValueKind::SequenceOfMaps { keys } => format!("sequence of maps from {keys}"),
+        _ => return blob.is_optional().then(|| "optional".into()),
+    };
+    Some(if blob.is_optional() { format!("optional {kind}") } else { kind })
 }
 
 pub fn inspect(flags: &InspectFlags, out: &mut impl Write) -> Outcome {
@@ -84,7 +97,8 @@ fn write_section<const N: usize>(
 fn blob_row(blob: BlobInfo<'_>) -> [String; 3] {
     let sizes = |shape: &[Dimension]| Vec::from_iter(shape.iter().map(Dimension::to_string)).join(", ");
     let shape = blob.shape().map_or("-".into(), |shape| format!("[{}]", sizes(shape)));
-    [blob.name().into(), blob.dtype().map_or("-", |dtype| dtype.name()).into(), shape]
+    let dtype = blob.dtype().map_or("-", |dtype| dtype.name());
+    [blob.name().into(), kind_of(blob).map_or(dtype.into(), |kind| format!("{dtype} ({kind})")), shape]
 }
 
 /// Some models keep a whole vocabulary in their metadata.

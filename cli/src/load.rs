@@ -8,6 +8,7 @@ use ringmail::{
     CostProfile, DType, Engine, EngineBuilder, Graph, Limits, Load, Net, Run, SanityCheck, Settings, Tensor, npy,
 };
 
+use crate::arrays::{Values, refuse_brain_floats, values_of};
 use crate::failure::{Outcome, failed, refused};
 use crate::flags::{EngineFlags, LoadFlags, Place, RunningFlags};
 use crate::made_up;
@@ -54,7 +55,7 @@ pub fn load_with<T>(
     sanity_check: bool,
     outputs: &[Output<'_>],
     finish: impl FnOnce(Load) -> ringmail::Result<T>,
-) -> Outcome<(Engine, Inputs, T)> {
+) -> Outcome<(Engine, Values, T)> {
     let _progress = Progress::start(format!("loading {}", flags.net.display()), None);
     let settings = read_settings(flags.engine.config.as_deref())?;
     let limits = &settings.limits();
@@ -70,10 +71,12 @@ pub fn load_with<T>(
         builder = builder.sanity_check(SanityCheck::Always);
     }
     let mut inputs = read_inputs(&flags.input, limits)?;
+    refuse_brain_floats(&graph, &inputs)?;
     // An init net may write the inputs.
     if let Some(dims) = dims.filter(|dims| init.is_none() || !dims.is_empty()) {
         made_up::add_missing(&graph, dims, limits, &mut inputs)?;
     }
+    let inputs = values_of(inputs, &graph)?;
     let engine = builder.build().map_err(refused)?;
 
     let mut load = engine.load(graph).inputs(inputs.keys()).replicas(&flags.replica);
@@ -95,7 +98,8 @@ pub fn load_with<T>(
     load = match flags.place {
         Some(Place::On(device)) => load.place(device),
         Some(Place::Auto) => {
-            inputs.iter().fold(load.place_auto(), |load, (name, tensor)| load.example_input(name, tensor.clone()))
+            let tensors = inputs.iter().filter_map(|(name, value)| Some((name, value.as_tensor()?)));
+            tensors.fold(load.place_auto(), |load, (name, tensor)| load.example_input(name, tensor.clone()))
         }
         None => load,
     };
@@ -125,7 +129,7 @@ fn in_one_release(net: &Path, init: Option<&Path>) -> (PathBuf, Option<PathBuf>)
 pub struct Loaded {
     pub engine: Engine,
     pub net: Net,
-    inputs: Inputs,
+    inputs: Values,
 }
 
 impl Loaded {
@@ -148,7 +152,7 @@ impl Loaded {
     /// A run's error, and the likely cause if that is an array of NumPy's default type.
     pub fn explain(&self, error: ringmail::Error) -> String {
         let message = error.to_string();
-        let double = self.inputs.iter().find(|(_, tensor)| tensor.dtype() == DType::F64);
+        let double = self.inputs.iter().find(|(_, value)| value.as_tensor().is_some_and(|it| it.dtype() == DType::F64));
         match double.filter(|_| message.contains("float64") && message.contains("float32")) {
             Some((name, _)) => {
                 format!(

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use rand::{RngExt, SeedableRng};
 use rand_pcg::Pcg64Mcg;
-use ringmail::{BlobInfo, DType, Dimension, Element, Graph, Limits, Tensor, TensorError, bf16, f16};
+use ringmail::{BlobInfo, DType, Dimension, Element, Graph, Limits, Tensor, TensorError, ValueKind, bf16, f16};
 
 use crate::failure::{Outcome, refused};
 use crate::load::Inputs;
@@ -16,7 +16,7 @@ pub fn add_missing(graph: &Graph, dims: &[(String, usize)], limits: &Limits, inp
     for input in graph.declared_inputs() {
         let name = input.name();
         let (dtype, dimensions) = match (input.dtype(), input.shape()) {
-            _ if inputs.contains_key(name) => continue,
+            _ if inputs.contains_key(name) || input.kind() != ValueKind::Tensor => continue,
             (Some(dtype), Some(dimensions)) => (dtype, dimensions),
             (Some(_), None) => {
                 return Err(refused(format!(

@@ -1,5 +1,6 @@
 //! The command line: a thin layer over the public API of `ringmail`.
 
+mod arrays;
 mod bench;
 mod failure;
 mod flags;

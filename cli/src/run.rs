@@ -6,6 +6,7 @@ use std::time::Duration;
 use ringmail::{Tensor, bf16, npy};
 use serde_json::json;
 
+use crate::arrays::arrays_of;
 use crate::failure::{Outcome, failed};
 use crate::flags::RunFlags;
 use crate::load::Loaded;
@@ -64,9 +65,9 @@ fn run_repeatedly(loaded: &Loaded, flags: &RunFlags) -> Outcome<(Vec<(String, Te
     };
     (1..flags.runs).try_for_each(|number| run_once(number).map(drop))?;
     let (outputs, elapsed) = run_once(flags.runs)?;
-    let tensors = outputs.iter().map(|(name, value)| match value.as_tensor() {
-        Some(tensor) => Ok((name.to_string(), tensor.clone())),
-        None => Err(failed(format!("output `{name}` is a {}; expected a tensor", value.type_name()))),
-    });
-    Ok((tensors.collect::<Outcome<_>>()?, elapsed))
+    let mut tensors = Vec::new();
+    for (name, value) in outputs.iter() {
+        tensors.extend(arrays_of(name, value)?);
+    }
+    Ok((tensors, elapsed))
 }

@@ -17,6 +17,7 @@ mod headroom;
 mod health;
 #[cfg(target_os = "linux")]
 mod huge_pages;
+mod map;
 mod memory;
 mod pages;
 mod panics;
@@ -46,6 +47,7 @@ pub use fork::{PerProcess, Process};
 pub use half::{bf16, f16};
 pub use headroom::{spawn_with_headroom, trim_heap};
 pub use health::Health;
+pub use map::Map;
 pub use memory::BufferPool;
 pub use pages::{Fresh, PageBudget, Paged};
 pub use panics::{contain, discard_panic};

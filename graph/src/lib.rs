@@ -22,4 +22,4 @@ pub use loop_state::LoopState;
 pub use net::{Loop, Name, Net, NetType, OpDef, OpKind, Sweep};
 pub use plan::{Plan, Request};
 pub use precision::Precision;
-pub use tensor_type::{Dimension, TensorType};
+pub use tensor_type::{Dimension, TensorType, ValueKind};

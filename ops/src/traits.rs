@@ -34,6 +34,32 @@ pub struct Traits<'a> {
     pub differs_by_run: bool,
     /// What it carries, if it is at the edge of a host's part of a net.
     pub crossing: Option<Crossing<'a>>,
+    /// The unusual types that it takes on the CPU alone.
+    pub plain_path: Option<PlainPath>,
+}
+
+/// Types for which an op has a plain loop on the CPU. Its shape rule, its GPU kernel and the patterns of its kind know nothing of them.
+#[derive(Clone, Debug)]
+pub struct PlainPath {
+    /// The inputs that then all have one of them.
+    pub inputs: Range<usize>,
+    /// The types.
+    pub types: &'static [DType],
+}
+
+impl PlainPath {
+    /// The type for which it is taken, if some of its inputs are known to have that and none to have another.
+    pub fn taken_for(&self, dtype_of: impl Fn(usize) -> Option<DType>) -> Option<DType> {
+        let mut known = self.inputs.clone().filter_map(dtype_of);
+        known.next().filter(|first| self.types.contains(first) && known.all(|other| other == *first))
+    }
+
+    /// Whether these inputs take it.
+    #[inline]
+    pub(crate) fn is_taken(&self, inputs: &crate::Inputs<'_>) -> bool {
+        let dtype_of = |index| inputs.has_input(index).then(|| Some(inputs.input(index).ok()?.dtype())).flatten();
+        self.taken_for(dtype_of).is_some()
+    }
 }
 
 /// The sending or the receiving of one blob version, or of a mere token, between hosts.
@@ -56,6 +82,16 @@ impl<'a> Traits<'a> {
     /// The same with these layouts.
     pub fn layouts(self, layouts: Layouts) -> Traits<'a> {
         Traits { layouts, ..self }
+    }
+
+    /// The same with this plain path.
+    pub fn plain_path(self, path: PlainPath) -> Traits<'a> {
+        Traits { plain_path: Some(path), ..self }
+    }
+
+    /// Whether the op takes its plain path, given what is known of the types of its inputs.
+    pub fn is_plain_for(&self, dtype_of: impl Fn(usize) -> Option<DType>) -> bool {
+        self.plain_path.as_ref().is_some_and(|path| path.taken_for(dtype_of).is_some())
     }
 
     /// The same with this growth.

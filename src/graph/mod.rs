@@ -180,6 +180,11 @@ impl Graph {
         self.interface.inputs.iter().map(BlobInfo)
     }
 
+    /// The inputs that its file declares with an initializer as their default.
+    pub fn defaulted_inputs(&self) -> impl ExactSizeIterator<Item = BlobInfo<'_>> {
+        self.interface.defaulted_inputs.iter().map(BlobInfo)
+    }
+
     /// The outputs that its file declares.
     pub fn declared_outputs(&self) -> impl ExactSizeIterator<Item = BlobInfo<'_>> {
         self.interface.outputs.iter().map(BlobInfo)

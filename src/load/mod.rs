@@ -117,7 +117,7 @@ impl Load {
     ///
     /// They hide workspace blobs, such as the placeholder that a Caffe2 init net leaves for the image. Without this
     /// call, the inputs are the blobs that the net reads and the workspace lacks. A name that the net neither declares nor
-    /// reads is an error.
+    /// reads is an error. A run may leave out one that has an ONNX initializer, and then gets the workspace's blob.
     pub fn inputs(mut self, names: impl IntoIterator<Item = impl AsRef<str>>) -> Load {
         self.request.inputs.extend(owned(names));
         self.request.inputs_are_complete = true;
@@ -125,6 +125,8 @@ impl Load {
     }
 
     /// Names the blobs that runs return, each at its last version, in place of the graph's outputs.
+    ///
+    /// Runs then need only those inputs of an ONNX model that these depend on.
     pub fn outputs(mut self, names: impl IntoIterator<Item = impl AsRef<str>>) -> Load {
         self.request.outputs.get_or_insert_default().extend(owned(names));
         self

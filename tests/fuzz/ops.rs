@@ -16,11 +16,12 @@ use crate::dice::Dice;
 use crate::nets::load_and_run;
 use crate::{Case, REFUSED, Target, engine, heap, in_project};
 
-const TABLES: [&str; 6] = [
+const TABLES: [&str; 7] = [
     "ops/src/builtin/tests/values.txt",
     "ops/src/builtin/tests/math_values.txt",
     "ops/src/builtin/tests/layer_values.txt",
     "ops/src/builtin/tests/shaping_values.txt",
+    "ops/src/builtin/tests/classical_values.txt",
     "cuda/src/kernels/tests/layers.txt",
     "tests/fuzz/ops.txt",
 ];

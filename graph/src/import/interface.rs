@@ -9,6 +9,8 @@ use crate::TensorType;
 pub struct Interface {
     /// The inputs that the file gives no value.
     pub inputs: Vec<(String, TensorType)>,
+    /// The inputs that it gives a default.
+    pub defaulted_inputs: Vec<(String, TensorType)>,
     /// The outputs.
     pub outputs: Vec<(String, TensorType)>,
     /// The keys and values that the file's author has added.

@@ -60,6 +60,11 @@ impl Facts {
         self.known[version as usize] = Some(fact.into());
     }
 
+    /// Whether a node is known to take its op's plain path, which only the CPU has and no pattern fits.
+    pub fn is_plain(&self, node: &Node) -> bool {
+        node.traits().is_plain_for(|index| self.of(*node.inputs.get(index)?).dtype)
+    }
+
     /// The facts about a node's inputs, with `None` for an optional one that is absent.
     pub fn of_inputs(&self, ir: &Ir, node: &Node) -> smallvec::SmallVec<[Option<&Fact>; 4]> {
         node.inputs.iter().map(|&input| (!ir.is_absent(input)).then(|| &**self.of(input))).collect()

@@ -86,8 +86,8 @@ impl Inference {
         let Some(values) = trial_inputs(schema, inputs, is_needed) else { return };
         let planned = match contain_panic(|| exec::infer(op, &values, outcome.outputs.len())) {
             Ok(planned) if is_needed => planned,
-            // Only a GPU needs the rule, so it may refuse strings that the CPU takes.
-            Err(error) if is_exact && error.is_about_an_input() && !has_strings(inputs) => {
+            // Only a GPU needs the rule, so it may refuse types that the CPU takes.
+            Err(error) if is_exact && error.is_about_an_input() && !is_for_cpu(op, inputs) => {
                 return outcome.doubt = Some(Doubt::Fails(error));
             }
             _ => return,
@@ -128,6 +128,7 @@ impl Inference {
     }
 }
 
-fn has_strings(inputs: &[Option<&Fact>]) -> bool {
-    inputs.iter().flatten().any(|input| input.dtype == Some(DType::String))
+fn is_for_cpu(op: &dyn Op, inputs: &[Option<&Fact>]) -> bool {
+    let dtype_of = |index| inputs.get(index).copied().flatten().and_then(|input: &Fact| input.dtype);
+    (0..inputs.len()).any(|index| dtype_of(index) == Some(DType::String)) || op.traits().is_plain_for(dtype_of)
 }

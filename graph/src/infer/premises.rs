@@ -37,7 +37,7 @@ impl Premise {
     pub(crate) fn of(value: &Value) -> Premise {
         let Some(tensor) = value.as_tensor() else { return Premise::default() };
         let shape = tensor.shape().iter().copied().map(Dimension::Fixed).collect();
-        let tensor_type = TensorType { dtype: Some(tensor.dtype()), shape: Some(shape) };
+        let tensor_type = TensorType { dtype: Some(tensor.dtype()), shape: Some(shape), ..TensorType::default() };
         Premise { tensor_type, value: Fact::follows(tensor).then(|| tensor.clone()), is_unsteady: false }
     }
 
@@ -74,7 +74,8 @@ impl Premise {
         };
         let shapes = old.shape.as_ref().zip(new.shape.as_ref()).filter(|(old, new)| old.len() == new.len());
         let shape = shapes.map(|(old, new)| old.iter().zip(new).map(dimension).collect());
-        let tensor_type = TensorType { dtype: old.dtype.filter(|_| old.dtype == new.dtype), shape };
+        let tensor_type =
+            TensorType { dtype: old.dtype.filter(|_| old.dtype == new.dtype), shape, ..TensorType::default() };
         let is_unsteady = self.is_unsteady || self.has_other_elements(value) || tensor_type != new;
         Premise { tensor_type, value: elements.filter(|_| !is_unsteady), is_unsteady }
     }

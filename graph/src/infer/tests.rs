@@ -19,7 +19,7 @@ fn refusal(mut ops: Vec<OpDef>) -> Option<String> {
     ops.push(op("Constant", &[], "seven", &[("value", Tensor::zeros(DType::F32, [7, 7]).unwrap().into())]));
     ops.push(op("Add", &["seven", "y"], "z", &[]));
     let shape = Some(vec![Dimension::Free("batch".into()), Dimension::Fixed(3)]);
-    let input_types = [("x".into(), TensorType { dtype: Some(DType::F32), shape })].into();
+    let input_types = [("x".into(), TensorType { dtype: Some(DType::F32), shape, ..TensorType::default() })].into();
     let net = Net { input_types, external_outputs: vec!["z".into()], ..net(ops) };
     let failure = Plan::new(net.into(), &Registry::builtin(), &Request::default()).err()?;
     Some(failure.message.split_once(": ")?.1.into())

@@ -17,7 +17,7 @@ mod slices;
 #[cfg(test)]
 mod tests;
 
-pub(crate) use dead::drop_dead_nodes;
+pub(crate) use dead::{drop_dead_nodes, find_needed};
 pub(crate) use graph::Graph;
 use ringmail_ops::facts::Symbols;
 

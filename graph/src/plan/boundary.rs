@@ -44,17 +44,31 @@ impl Outside for Boundary<'_> {
         } else if request.workspace.contains(name) {
             ir.versions[slot as usize].constant = true;
             self.ports.state_reads.push(port);
-        } else if may_be_input && (request.for_show || !request.inputs_are_complete) {
+        } else if may_be_input && (request.for_show || !request.inputs_are_complete || self.may_go_without(name)) {
             ir.versions[slot as usize].constant = request.for_show && !self.net.input_types.contains_key(name);
             self.ports.inputs.push(port);
         } else if !optional {
-            return Err(format!(
-                "`{name}` is missing: expected an input, a workspace blob from an init net, or an earlier op's output{}",
-                self.likely_cause(name)
-            ));
+            return Err(self.missing(name));
         }
         Ok(slot)
     }
+}
+
+/// Refuses a net that has turned out to need an input that runs will not be given.
+pub(super) fn check_given(net: &Net, request: &Request, ir: &Ir, ports: &Ports) -> Result<(), Failure> {
+    if request.for_show || !request.inputs_are_complete || request.outputs.is_none() {
+        return Ok(());
+    }
+    let boundary = Boundary::new(net, request);
+    let is_required = |name: &str| net.input_types.get(name).is_some_and(|declared| !declared.is_optional);
+    let lacking = ports.inputs.iter().find(|port| is_required(&port.name) && !boundary.given.contains(&*port.name));
+    let Some(port) = lacking else { return Ok(()) };
+    let failure = Failure::new(ErrorKind::BadNet, boundary.missing(&port.name));
+    let reader = ir.nodes.iter().find(|node| node.inputs.contains(&port.slot)).map(|node| node.origin as usize);
+    Err(match reader.and_then(|op| Some((op, net.ops.get(op)?))) {
+        Some((op, def)) => failure.within(def.label(op)).at_op(op),
+        None => failure,
+    })
 }
 
 impl<'a> Boundary<'a> {
@@ -67,6 +81,18 @@ impl<'a> Boundary<'a> {
             declared: set(&net.external_inputs),
             ports: Ports::default(),
         }
+    }
+
+    /// Whether an input that the file declares is optional, or may turn out to be for other outputs.
+    fn may_go_without(&self, name: &str) -> bool {
+        self.net.input_types.get(name).is_some_and(|declared| declared.is_optional || self.request.outputs.is_some())
+    }
+
+    fn missing(&self, name: &str) -> String {
+        format!(
+            "`{name}` is missing: expected an input, a workspace blob from an init net, or an earlier op's output{}",
+            self.likely_cause(name)
+        )
     }
 
     /// Why the blob `name` may be missing, for the end of a message.

@@ -31,6 +31,7 @@ mod drafts;
 pub(crate) mod fold;
 mod gpu_tasks;
 mod halves;
+mod heads;
 mod hoist;
 pub mod hosts;
 mod layout;
@@ -234,7 +235,7 @@ impl Plan {
 
         let mut boundary = boundary::Boundary::new(&net, request);
         let mut versioned = planner.version(&net, &mut boundary)?;
-        let ports = boundary.finish(&mut versioned)?;
+        let mut ports = boundary.finish(&mut versioned)?;
         let versions::Versioned { mut ir, parents, mut placements, bodies, blobs, writers } = versioned;
         drop((blobs, writers));
         if let Some(choice) = &request.choice {
@@ -249,6 +250,10 @@ impl Plan {
         if let Some((part, _)) = part {
             part.renumber(&mut ir);
         }
+        if split.is_none() && part.is_none() {
+            heads::drop_other_inputs(&mut ir, &mut ports, &net, request);
+        }
+        boundary::check_given(&net, request, &ir, &ports)?;
         let (net, is_part) = (part.map_or(net, |(_, whole)| whole.clone()), part.is_some());
         halves::widen_weights(&mut ir, &net, &ports.state_reads);
         // The placed net may last as long as the plan, and must not keep old weights alive.

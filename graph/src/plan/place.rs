@@ -26,6 +26,7 @@ pub(super) enum Reason {
     FollowsInput,
     NoKernelOn(Device),
     Strings,
+    Types,
     Folded,
     Dropped,
     Chosen(Why),
@@ -84,6 +85,7 @@ impl fmt::Display for Placement {
             Reason::FollowsInput => f.write_str("where its second input is written"),
             Reason::NoKernelOn(device) => write!(f, "it has no kernel on {device}"),
             Reason::Strings => f.write_str("it works on strings, which no GPU holds"),
+            Reason::Types => f.write_str("only the CPU has a kernel for its types"),
             Reason::Folded => f.write_str("folded: it runs at load, and when its weights are swapped"),
             Reason::Dropped => f.write_str("dropped: no run needs its outputs"),
             Reason::Chosen(why) => why.fmt(f),
@@ -162,10 +164,11 @@ pub(super) fn keep_strings_on_cpu(ir: &mut Ir, net: &Net, facts: &Facts, placeme
         let Some(schema) = node.schema.as_ref().filter(|_| is_movable) else { continue };
         let reads = node.inputs.iter().enumerate().any(|(at, input)| is_text(input) && !schema.is_host_input(at));
         let writes = node.outputs.iter().enumerate().any(|(at, output)| is_text(output) && !schema.is_host_output(at));
-        if reads || writes {
+        if reads || writes || facts.is_plain(node) {
             node.device = node.device.own_cpu();
             if let Some(placement) = placements.get_mut(node.origin as usize) {
-                *placement = Placement { device: node.device, reason: Reason::Strings };
+                let reason = if reads || writes { Reason::Strings } else { Reason::Types };
+                *placement = Placement { device: node.device, reason };
             }
         }
     }

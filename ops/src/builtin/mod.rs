@@ -7,6 +7,7 @@ pub mod fused;
 mod identity;
 pub mod index;
 pub mod math;
+mod ml;
 pub mod nn;
 pub mod planned;
 pub mod random;
@@ -18,6 +19,7 @@ pub mod shape;
 mod signal;
 #[cfg(any(test, feature = "test-cases"))]
 pub mod tests;
+mod text;
 pub mod timing;
 pub mod train;
 
@@ -25,6 +27,7 @@ pub use crate::cpu::elementwise::cast::converted;
 pub use fill::constants::Constant;
 pub use identity::Identity;
 pub use math::cast::Cast;
+pub use math::narrow::Narrow;
 pub use nn::gated::Gated;
 pub use nn::rows::Gelu;
 pub use recurrent::PackRecurrent;
@@ -41,6 +44,7 @@ impl Registry {
         identity::register(&mut registry);
         index::register(&mut registry);
         math::register(&mut registry);
+        ml::register(&mut registry);
         nn::register(&mut registry);
         random::register(&mut registry);
         recurrent::register(&mut registry);
@@ -49,6 +53,7 @@ impl Registry {
         sequences::register(&mut registry);
         shape::register(&mut registry);
         signal::register(&mut registry);
+        text::register(&mut registry);
         timing::register(&mut registry);
         train::register(&mut registry);
         registry.close_args();

@@ -1,6 +1,7 @@
 //! Checks of arguments and inputs that many ops share.
 
 pub(crate) mod lists;
+pub(crate) mod tables;
 
 use std::fmt::Display;
 

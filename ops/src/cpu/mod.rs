@@ -3,7 +3,9 @@
 pub mod blocks;
 pub mod dense;
 pub mod elementwise;
+pub(crate) mod forest;
 pub(crate) mod integer;
+pub(crate) mod plain;
 pub(crate) mod simd;
 
 pub use simd::cap::check_isa_cap;

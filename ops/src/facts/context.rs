@@ -10,6 +10,7 @@ use super::fact::{Dims, Fact, SMALL_LEN};
 use super::symbols::{Dim, Symbols};
 use crate::OpError;
 use crate::cpu::elementwise::wide::Class;
+use crate::traits::PlainPath;
 
 /// Why a rule has stopped. What it has set by then still holds.
 #[derive(Debug)]
@@ -116,6 +117,17 @@ impl FactContext<'_> {
     pub(crate) fn floats(&self, indexes: std::ops::Range<usize>) -> Deduced {
         (0..self.output_count()).for_each(|index| self.set_type(index, Some(DType::F32)));
         indexes.into_iter().try_for_each(|index| self.require_type(index, DType::F32).map(drop))
+    }
+
+    /// As [`floats`](Self::floats), for an op that takes the types of its plain path too.
+    pub(crate) fn floats_or(&self, path: &PlainPath) -> Deduced {
+        let dtype = path.taken_for(|index| self.dtype(index));
+        if dtype.is_none() && path.inputs.clone().any(|index| self.dtype(index).is_some()) {
+            return self.floats(path.inputs.clone());
+        }
+        self.set_type(0, dtype);
+        (1..self.output_count()).for_each(|index| self.set_type(index, Some(DType::F32)));
+        Ok(())
     }
 }
 

@@ -6,6 +6,7 @@ use ringmail_devices::{DType, Shape};
 use ringmail_ops::Args;
 
 use super::convert::{Attributes, Converted, Converter, Scope, helper};
+use super::hints::Hint;
 use super::lower::Node;
 use super::proto::{Attribute, Declared, Graph};
 use super::tensor::widened;
@@ -130,12 +131,19 @@ impl<'m> Converter<'m> {
         }
         for input in &graph.inputs[..expected] {
             self.functions.charge(input.name.len())?;
-            body.external_inputs.push(self.define(&input.name, &mut scope)?);
+            let blob = self.define(&input.name, &mut scope)?;
+            let may_be_placeholder = self.hints.of(&def.inputs[body.external_inputs.len()]).may_be_placeholder;
+            self.hints.set(&blob, Hint { may_be_placeholder, ..Hint::default() });
+            body.external_inputs.push(blob);
         }
         self.add_graph(graph, &mut scope, &mut body.ops)?;
         for Declared { name, .. } in &graph.outputs {
             let mut blob = scope.blob(name).map_err(|why| format!("the output {why}"))?;
             self.functions.charge(blob.len())?;
+            if let Some(narrow) = self.hints.of(&blob).narrow {
+                let refusal = Refusal::new(format_args!("a loop that gives the type {}", narrow.name));
+                self.missing.add(refusal, || format!("the output `{name}`"));
+            }
             if !scope.blobs.contains_key(name.as_str()) || weights.contains(name.as_str()) {
                 let own = self.unused_name(blob.clone());
                 body.ops.push(helper("Alias", [std::mem::replace(&mut blob, own.clone())], &own, Args::new()));

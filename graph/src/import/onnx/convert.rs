@@ -7,14 +7,15 @@ use ringmail_ops::{Args, Registry};
 
 use super::emit::{add_registered, registered_name};
 use super::functions::Functions;
-use super::lower::{self, NEWEST_OPSET, Rules, vendor};
+use super::hints::{Hint, Hints, ignores_types};
+use super::lower::{self, NEWEST_OPSET, Rule, Rules, vendor};
 use super::order::running_order;
-use super::proto::{Attribute, Graph, Model, Node, Opsets};
-use super::tensor::{is_half, widened};
+use super::proto::{Attribute, Graph, Model, Node, Opsets, Stored};
+use super::tensor::is_half;
 use crate::import::missing::{Missing, Refusal};
 use crate::import::{ImportError, Options};
 use crate::stack::deeper;
-use crate::{Limits, Name, Net, OpDef, TensorType};
+use crate::{Limits, Name, Net, OpDef};
 
 /// An error here means that the model is malformed. What we merely lack goes to [`Converter::missing`].
 pub(super) type Converted<T = ()> = Result<T, String>;
@@ -66,6 +67,7 @@ pub(super) struct Converter<'m> {
     pub limits: &'m Limits,
     pub functions: Functions<'m>,
     pub missing: Missing,
+    pub hints: Hints,
     pub rules: Rules,
     /// The built-in ops, which the rules lower nodes to.
     pub registry: Registry,
@@ -91,6 +93,14 @@ pub(super) fn cast(from: &str, to: &str, dtype: DType) -> OpDef {
     helper("Cast", [from.into()], to, Args::from_iter([("to", dtype.name())]))
 }
 
+/// Whether two initializers have the same type, shape and bits.
+fn are_same(one: &Stored, other: &Stored) -> bool {
+    let (Ok(one), Ok(other)) = (one, other) else { return one.is_err() && other.is_err() };
+    let has_same_bits = one.as_bytes().is_ok_and(|bytes| other.as_bytes() == Ok(bytes));
+    (one.dtype(), one.shape()) == (other.dtype(), other.shape())
+        && (has_same_bits || one.dtype() == DType::String && one == other)
+}
+
 /// A model as a net, which can run only if nothing is missing.
 pub(super) struct Conversion {
     pub net: Net,
@@ -104,6 +114,7 @@ pub(super) fn convert(model: &Model, Options { limits, registry }: Options<'_>) 
         limits,
         functions: Functions::new(&model.functions, limits),
         missing: Missing::default(),
+        hints: Hints::default(),
         rules: lower::rules(),
         registry: Registry::builtin(),
         engine_ops: registry,
@@ -150,45 +161,10 @@ impl<'m> Converter<'m> {
     fn main_graph(&mut self, graph: &'m Graph) -> Converted<Net> {
         let call = Call { prefix: String::new(), opsets: self.opsets, attributes: HashMap::new() };
         let (mut scope, mut net) = (Scope::new(&call, 0), Net { name: graph.name.clone(), ..Net::default() });
-        let initialized: HashSet<&str> = graph.initializers.iter().map(|(name, _)| name.as_str()).collect();
-
-        for input in &graph.inputs {
-            let name = &input.name;
-            let mut declared = input.tensor_type.clone().unwrap_or_else(|refusal| {
-                self.missing.add(refusal, || format!("the input `{name}`"));
-                TensorType::default()
-            });
-            if initialized.contains(name.as_str()) {
-                declared.dtype = declared.dtype.map(widened);
-            } else if declared.dtype.is_some_and(is_half) {
-                scope.chosen.insert(name, self.unused_name(format!("{name}#float32")));
-                net.ops.push(cast(name, &self.define(name, &mut scope)?, DType::F32));
-            } else {
-                self.define(name, &mut scope)?;
-            }
-            net.external_inputs.push(name.clone());
-            net.input_types.insert(name.clone(), declared);
-        }
-
-        let mut narrowings = Vec::new();
-        for output in &graph.outputs {
-            let name = output.name.as_str();
-            match output.tensor_type.as_ref().map(|declared| declared.dtype) {
-                Err(refusal) => self.missing.add(refusal.clone(), || format!("the output `{name}`")),
-                Ok(Some(half))
-                    if is_half(half) && !scope.blobs.contains_key(name) && !scope.chosen.contains_key(name) =>
-                {
-                    let wide = self.unused_name(format!("{name}#float32"));
-                    narrowings.push(cast(&wide, name, half));
-                    scope.chosen.insert(name, wide);
-                }
-                Ok(_) => {}
-            }
-            net.external_outputs.push(name.into());
-        }
-
+        self.add_inputs(graph, &mut scope, &mut net)?;
+        let last_ops = self.add_outputs(graph, &mut scope, &mut net);
         self.add_graph(graph, &mut scope, &mut net.ops)?;
-        net.ops.extend(narrowings);
+        net.ops.extend(last_ops);
         for name in &net.external_outputs {
             scope.blob(name).map_err(|why| format!("the output {why}"))?;
         }
@@ -197,7 +173,12 @@ impl<'m> Converter<'m> {
 
     /// Adds a graph's initializers to the state, and its nodes to `ops`.
     pub fn add_graph(&mut self, graph: &'m Graph, scope: &mut Scope<'m, '_>, ops: &mut Vec<OpDef>) -> Converted {
+        let mut listed = HashMap::new();
         for (name, stored) in &graph.initializers {
+            // Tools that merge models list the weights that those share twice.
+            if listed.insert(name, stored).is_some_and(|earlier| are_same(earlier, stored)) {
+                continue;
+            }
             // A body's input hides its default value.
             if scope.depth > 0 && scope.blobs.contains_key(name.as_str()) {
                 continue;
@@ -205,7 +186,10 @@ impl<'m> Converter<'m> {
             let blob = self.define(name, scope)?;
             self.functions.charge(blob.len())?;
             match stored {
-                Ok(tensor) => self.state.push((blob, tensor.clone())),
+                Ok(tensor) => {
+                    self.hints.set(&blob, Hint::of_weight(tensor, graph.narrow.get(name).copied()));
+                    self.state.push((blob, tensor.clone()));
+                }
                 Err(refusal) => self.missing.add(refusal.clone(), || format!("the initializer `{name}`")),
             }
         }
@@ -237,6 +221,7 @@ impl<'m> Converter<'m> {
             let source = scope.blob(value).map_err(|why| format!("the output {why}"))?;
             self.functions.charge(source.len() + blob.len())?;
             if source != blob {
+                self.hints.set(blob, self.hints.of(&source));
                 ops.push(helper("Alias", [source], blob, Args::new()));
             }
         }
@@ -276,6 +261,12 @@ impl<'m> Converter<'m> {
             if node.domain.is_empty() { node.op_type.clone() } else { format!("{}.{}", node.domain, def.op_type) };
         let opset = scope.call.opsets.get(&node.domain).or_else(|| self.opsets.get(&node.domain)).copied();
         let refuse = |what: String| Ok(vec![Refusal::new(what)]);
+        let narrow = def.inputs.iter().find_map(|input| self.hints.of(input).narrow);
+        let converts = vendor::narrow::recipe_for(&full_name, &attributes, narrow.is_some());
+        if let Some(narrow) = narrow.filter(|_| converts.is_none() && !ignores_types(&full_name)) {
+            return refuse(format!("`{full_name}` with the type {}", narrow.name));
+        }
+        self.hints.follow(&full_name, &def, &attributes);
         if node.domain.is_empty() {
             match (opset, node.op_type.as_str()) {
                 (None, _) => return Err("the model names no version of the standard opset".into()),
@@ -294,10 +285,21 @@ impl<'m> Converter<'m> {
                 }
             }
         }
-        if let Some(&rule) = self.rules.get(full_name.as_str()) {
-            return Ok(self.add_op(def, rule, opset.unwrap_or(1), &attributes, ops).err().unwrap_or_default());
+        if let ("Constant", [(_, Attribute::Narrow(codes, narrow))], [output]) =
+            (&*full_name, &attributes[..], &def.outputs[..])
+        {
+            self.hints.set(output, Hint::of_weight(codes, Some(*narrow)));
+            ops.push(helper("Constant", [], output, Args::from_iter([("value", codes.clone())])));
+            return Ok(Vec::new());
         }
-        if let Some(recipe) = vendor::recipe_for(&full_name) {
+        let opset = opset.unwrap_or(1);
+        let recipe = converts.or_else(|| vendor::older::recipe_for(&full_name, opset, &attributes));
+        if let Some(&rule) = self.rules.get(full_name.as_str()).filter(|_| recipe.is_none()) {
+            let is_loose = full_name == "Concat" && def.inputs.iter().any(|it| self.hints.of(it).may_be_placeholder);
+            let rule = if is_loose { Rule::own("LooseConcat") } else { rule };
+            return Ok(self.add_op(def, rule, opset, &attributes, ops).err().unwrap_or_default());
+        }
+        if let Some(recipe) = recipe.or_else(|| vendor::recipe_for(&full_name)) {
             def.outputs
                 .iter_mut()
                 .zip(outputs)
@@ -307,6 +309,9 @@ impl<'m> Converter<'m> {
         }
         refuse(match node.domain.as_str() {
             "" => format!("the op `{}`", node.op_type),
+            "com.microsoft.nchwc" => "the ops of `com.microsoft.nchwc`, whose weights are laid out for one processor \
+                (have ONNX Runtime save the model at `ORT_ENABLE_EXTENDED`)"
+                .into(),
             domain => format!("the op `{}` of the domain `{domain}`", node.op_type),
         })
     }

@@ -12,6 +12,7 @@ pub(super) fn interface(model: &Model) -> Interface {
     let typed = |declared: &Declared| (declared.name.clone(), declared.tensor_type.clone().unwrap_or_default());
     Interface {
         inputs: graph.inputs.iter().filter(|input| !initialized.contains(&*input.name)).map(typed).collect(),
+        defaulted_inputs: graph.inputs.iter().filter(|input| initialized.contains(&*input.name)).map(typed).collect(),
         outputs: graph.outputs.iter().map(typed).collect(),
         metadata: model.metadata.clone(),
     }

@@ -4,6 +4,7 @@ use ringmail_devices::DType;
 use ringmail_ops::Registry;
 
 use super::convert::{Attributes, Converter, cast};
+use super::hints::Hint;
 use super::lower::vendor::{self, Recipe, STEP_OPSET, Step};
 use super::lower::{self, Rule};
 use super::proto::Attribute;
@@ -26,6 +27,7 @@ pub(super) fn add_registered(
         match attribute {
             Attribute::Plain(value) => _ = def.args.set(name, value.clone()),
             Attribute::Unsupported(refusal) => return Err(refusal.clone()),
+            Attribute::Narrow(codes, _) => _ = def.args.set(name, codes.clone()),
             _ => return Err(Refusal::new(format_args!("`{}` with a graph in `{name}`", def.op_type))),
         }
     }
@@ -45,16 +47,20 @@ impl Converter<'_> {
         ops: &mut Vec<OpDef>,
     ) -> Result<(), Vec<Refusal>> {
         let stem = format!("{}#step", def.outputs.first().map_or("", Name::as_str));
+        let hints = def.inputs.iter().map(|input| self.hints.of(input)).collect();
+        let first_output = def.outputs.first().cloned().unwrap_or_default();
         let new_blob = &mut || self.unused_name(stem.clone());
         let [inputs, outputs] = [&def.inputs, &def.outputs].map(|names| names.iter().map(Name::to_string).collect());
-        let mut recipe = Recipe::new(inputs, outputs, new_blob);
+        let mut recipe = Recipe::new(inputs, hints, outputs, new_blob);
         let node = lower::Node::new(op_type, 1, attributes, &mut def);
         write(&node, &mut recipe).map_err(|refusal| vec![refusal])?;
         if recipe.has_outputs_left() {
             return Err(vec![node.refuse("its optional outputs")]);
         }
         node.finish()?;
-        for Step { op_type, inputs, outputs, attributes } in recipe.steps {
+        let Recipe { steps, narrow_output, .. } = recipe;
+        self.hints.set(&first_output, Hint { narrow: narrow_output, ..Hint::default() });
+        for Step { op_type, inputs, outputs, attributes } in steps {
             let [inputs, outputs] = [inputs, outputs].map(|names| names.into_iter().map(Name::from).collect());
             let step = OpDef { op_type: op_type.into(), name: def.name.clone(), inputs, outputs, ..OpDef::default() };
             let rule = self.rules.get(op_type).copied().unwrap_or(Rule::own(op_type));

@@ -3,14 +3,17 @@
 mod control;
 mod convert;
 mod describe;
+mod edges;
 mod emit;
 mod external;
 mod functions;
+mod hints;
 mod lower;
 mod nibbles;
 mod order;
 mod proto;
 mod tensor;
+mod types;
 mod wire;
 
 pub use emit::registered_name;

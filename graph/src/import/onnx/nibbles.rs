@@ -1,4 +1,4 @@
-//! Tables of int4 or uint4, which are read only for `GatherBlockQuantized`. They become the packed bytes that it also takes.
+//! Tables of int4 or uint4 that only `GatherBlockQuantized` reads. They become the packed bytes that it also takes.
 
 use std::collections::HashMap;
 

@@ -4,14 +4,15 @@ use std::collections::{BTreeMap, HashMap};
 
 use ringmail_devices::Tensor;
 use ringmail_ops::Arg;
+use ringmail_ops::builtin::Narrow;
 
 use super::external::DataFiles;
-use super::tensor::{attribute_of, element_type};
+use super::tensor::attribute_of;
 use super::wire::{Decoded, Field, Reader, Span, damaged};
 use crate::import::ImportError;
 use crate::import::caffe2::check_arg_count;
 use crate::import::missing::Refusal;
-use crate::{Dimension, Limits, TensorType};
+use crate::{Limits, TensorType};
 
 /// The version of each domain's op set. The standard's own domain has the empty name.
 pub(super) type Opsets = HashMap<String, i64>;
@@ -32,6 +33,8 @@ pub(super) struct Graph {
     pub name: String,
     pub nodes: Vec<Node>,
     pub initializers: Vec<(String, Stored)>,
+    /// The types of those whose bytes hold the bits of a type that tensors lack.
+    pub narrow: HashMap<String, Narrow>,
     pub inputs: Vec<Declared>,
     pub outputs: Vec<Declared>,
 }
@@ -48,6 +51,8 @@ impl Graph {
 pub(super) struct Declared {
     pub name: String,
     pub tensor_type: Result<TensorType, Refusal>,
+    /// The type whose bits its bytes hold, if tensors lack that.
+    pub narrow: Option<Narrow>,
 }
 
 #[derive(Default)]
@@ -64,6 +69,8 @@ pub(super) struct Node {
 pub(super) enum Attribute {
     /// Numbers, text, or a tensor.
     Plain(Arg),
+    /// A tensor of bytes that hold the bits of this type.
+    Narrow(Tensor, Narrow),
     Graph(Box<Graph>),
     /// Within a function: whatever the call gives for the attribute of this name.
     Reference(String),
@@ -222,7 +229,19 @@ impl<'a> Decoder<'a> {
             Ok(())
         })?;
         // A walk through bodies from each of them would not be linear.
-        if depth == 0 && !refused.is_empty() { self.read_nibbles(graph, refused) } else { Ok(()) }
+        if depth == 0 && !refused.is_empty() {
+            self.read_nibbles(graph, refused.clone())?;
+        }
+        for (index, span) in refused {
+            let (name, stored) = &mut graph.initializers[index];
+            if stored.is_err()
+                && let Some((codes, narrow)) = self.narrow_tensor(span, self.weights)?
+            {
+                *stored = Ok(codes);
+                graph.narrow.insert(name.clone(), narrow);
+            }
+        }
+        Ok(())
     }
 
     fn node(&mut self, message: Span, depth: usize) -> Decoded<Node> {
@@ -256,7 +275,12 @@ impl<'a> Decoder<'a> {
                 2 => this.reader.floats(&field, &mut float)?,
                 3 => int = field.int()?,
                 4 => bytes = this.reader.bytes(&field)?,
-                5 => single = Some(attribute_of(this.tensor(field.span()?)?, &field.span()?)?),
+                5 => {
+                    single = Some(match this.narrow_tensor(field.span()?, Weights::Read)? {
+                        Some((codes, narrow)) => Attribute::Narrow(codes, narrow),
+                        None => attribute_of(this.tensor(field.span()?)?, &field.span()?)?,
+                    });
+                }
                 6 => {
                     let mut graph = Box::<Graph>::default();
                     this.graph(field.span()?, &mut graph, depth + 1)?;
@@ -285,56 +309,5 @@ impl<'a> Decoder<'a> {
             _ => Attribute::Unsupported(Refusal::new(format_args!("the kind of value in the attribute `{name}`"))),
         };
         Ok((name, value))
-    }
-
-    fn declared(&mut self, message: Span) -> Decoded<Declared> {
-        let mut declared = Declared { name: String::new(), tensor_type: Ok(TensorType::default()) };
-        self.each_field(message, |this, field| match field.number {
-            1 => this.reader.text(&field).map(|name| declared.name = name),
-            2 => this.each_field(field.span()?, |this, field| {
-                declared.tensor_type = match field.number {
-                    1 => this.tensor_type(field.span()?)?,
-                    4 => Err(Refusal::new("sequences as inputs or outputs")),
-                    5 => Err(Refusal::new("maps")),
-                    7 => Err(Refusal::new("opaque values")),
-                    8 => Err(Refusal::new("sparse inputs and outputs")),
-                    9 => Err(Refusal::new("optional values")),
-                    _ => return Ok(()),
-                };
-                Ok(())
-            }),
-            _ => Ok(()),
-        })?;
-        Ok(declared)
-    }
-
-    fn tensor_type(&mut self, message: Span) -> Decoded<Result<TensorType, Refusal>> {
-        let (mut number, mut shape) = (0, None::<Vec<Dimension>>);
-        self.each_field(message, |this, field| match field.number {
-            1 => field.int().map(|value| number = value),
-            2 => {
-                let shape = shape.get_or_insert_default();
-                this.each_field(field.span()?, |this, field| match field.number {
-                    1 => this.dimension(field.span()?).map(|dimension| shape.push(dimension)),
-                    _ => Ok(()),
-                })
-            }
-            _ => Ok(()),
-        })?;
-        Ok((number != 0).then(|| element_type(number)).transpose().map(|dtype| TensorType { dtype, shape }))
-    }
-
-    fn dimension(&mut self, message: Span) -> Decoded<Dimension> {
-        let mut dimension = Dimension::Free(String::new());
-        self.each_field(message, |this, field| {
-            match field.number {
-                // Some exporters write -1 for a free one.
-                1 => usize::try_from(field.int()?).into_iter().for_each(|size| dimension = Dimension::Fixed(size)),
-                2 => dimension = Dimension::Free(this.reader.text(&field)?),
-                _ => {}
-            }
-            Ok(())
-        })?;
-        Ok(dimension)
     }
 }

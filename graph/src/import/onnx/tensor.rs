@@ -1,7 +1,7 @@
 //! Reads a `TensorProto`, in each of the ways that it may be stored, into the tensor's own memory.
 
 use ringmail_devices::{DType, Tensor, element_count};
-use ringmail_ops::builtin::converted;
+use ringmail_ops::builtin::{Narrow, converted};
 
 use super::external::Location;
 use super::nibbles::{self, INT4};
@@ -10,20 +10,30 @@ use super::wire::{Decoded, Span};
 use crate::import::ImportError;
 use crate::import::missing::Refusal;
 
-/// The element type with this number in `TensorProto.DataType`.
+/// The name of the type with this number in `TensorProto.DataType`, if it is one of the later ones.
+fn later_name(number: i64) -> Option<&'static str> {
+    const FROM_14: &str = "complex64 complex128 bfloat16 float8e4m3fn float8e4m3fnuz float8e5m2 float8e5m2fnuz \
+        uint4 int4 float4e2m1 float8e8m0 uint2 int2 float6e2m3 float6e3m2";
+    FROM_14.split(' ').zip(14..).find(|&(_, known)| known == number).map(|(name, _)| name)
+}
+
+/// The element type with this number.
 pub(super) fn element_type(number: i64) -> Result<DType, Refusal> {
     use DType::{BF16, Bool, F16, F32, F64, I8, I16, I32, I64, U8, U16, U32, U64};
     const FROM_1: [DType; 13] = [F32, U8, I8, U16, I16, I32, I64, DType::String, Bool, F16, F64, U32, U64];
-    const FROM_14: &str = "complex64 complex128 bfloat16 float8e4m3fn float8e4m3fnuz float8e5m2 float8e5m2fnuz \
-        uint4 int4 float4e2m1 float8e8m0 uint2 int2 float6e2m3 float6e3m2";
     match number {
         1..=13 => Ok(FROM_1[number as usize - 1]),
         16 => Ok(BF16),
-        _ => Err(match FROM_14.split(' ').zip(14..).find(|&(_, known)| known == number) {
-            Some((name, _)) => Refusal::new(format_args!("the type {name}")),
+        _ => Err(match later_name(number) {
+            Some(name) => Refusal::new(format_args!("the type {name}")),
             None => Refusal::new(format_args!("the type number {number}")),
         }),
     }
+}
+
+/// The type with this number, if it is one whose bits are held in bytes.
+pub(super) fn narrow_type(number: i64) -> Option<Narrow> {
+    later_name(number).and_then(Narrow::named)
 }
 
 /// Whether values of this type are held as float32 within a net.
@@ -116,6 +126,31 @@ impl Decoder<'_> {
         }
         tables.into_iter().for_each(|(index, table)| graph.initializers[index].1 = Ok(table));
         Ok(())
+    }
+
+    /// A tensor of a narrow type, with a byte for each element. One of another type gives nothing.
+    pub fn narrow_tensor(&mut self, message: Span, weights: Weights) -> Decoded<Option<(Tensor, Narrow)>> {
+        let header = self.header(message.clone())?;
+        let Some(narrow) = narrow_type(header.type_number).filter(|_| !header.is_segment) else { return Ok(None) };
+        let codes = match weights {
+            Weights::Read => self.codes(&header, narrow.bits as usize, &message),
+            Weights::Skipped => Ok(Tensor::empty(DType::U8)),
+        };
+        Ok(Some((codes.map_err(|it| it.about(&header.name, &message))?, narrow)))
+    }
+
+    fn codes(&mut self, header: &Header, bits: usize, message: &Span) -> Result<Tensor, Fault> {
+        let (shape, per_byte) = (shape_of(&header.dims)?, 8 / bits);
+        if per_byte == 1 {
+            return self.elements(header, DType::U8, &shape, message);
+        }
+        let packed = self.elements(header, DType::U8, &[element_count(&shape)?.div_ceil(per_byte)], message)?;
+        self.limits.tensor().check(DType::F32, &shape)?;
+        let mut codes = Tensor::zeros(DType::U8, shape)?;
+        for (codes, byte) in codes.as_mut_bytes()?.chunks_mut(per_byte).zip(packed.as_bytes()?) {
+            codes.iter_mut().enumerate().for_each(|(at, code)| *code = (byte >> (at * bits)) % (1 << bits));
+        }
+        Ok(codes)
     }
 
     fn nibbles(&mut self, header: &Header, message: &Span) -> Result<Tensor, Fault> {

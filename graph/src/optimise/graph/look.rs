@@ -16,6 +16,7 @@ impl Graph<'_> {
         expect(self.current(id) == id && node.outputs.len() == 1 && !node.members.is_empty())?;
         let kind = match node.traits().kind {
             Kind::Binary(_) | Kind::Sum if node.inputs.len() != 2 => Kind::Other,
+            _ if self.facts.is_plain(node) => Kind::Other,
             kind => kind,
         };
         Ok(Site { id, kind, inputs: &node.inputs, output: node.outputs[0] })

@@ -4,9 +4,9 @@ use half::slice::HalfFloatSliceExt;
 use ringmail_devices::{DType, Shape, Tensor, TensorError, TensorErrorInternals, TensorInternals, Value, bf16, f16};
 
 use crate::builtin::identity::{pass_on, plan_passing_on};
+use crate::builtin::text::numbers::{from_text, to_text};
 use crate::checks::{bad_arg, dtype_arg};
 use crate::cpu::elementwise::cast::cast;
-use crate::cpu::elementwise::wide::Class;
 use crate::facts::{Deduced, Dim, FactContext};
 use crate::traits::{Growth, Kind, Traits};
 use crate::{ArgKind, Args, Inputs, Op, OpContext, OpError, OpResult, Registry, Schema, ShapeContext};
@@ -14,18 +14,23 @@ use crate::{ArgKind, Args, Inputs, Op, OpContext, OpError, OpResult, Registry, S
 pub(super) fn register(registry: &mut Registry) {
     let schema = |inputs, summary| Schema::new(inputs..=inputs, 1..=1).summary(summary).pure();
     let cast = schema(1, "Converts the elements to the type `to`.").arg("to", ArgKind::Any);
-    registry.add("Cast", cast, |spec| Ok(Cast { to: number_type_arg(spec.args, "to")?.unwrap_or(DType::F32) }));
+    registry.add("Cast", cast, |spec| Ok(Cast { to: type_arg(spec.args, "to")?.unwrap_or(DType::F32) }));
     let like = schema(2, "Converts the first tensor to the type of the second.");
     registry.add("CastLike", like, |_| Ok(CastLike));
     let bits = schema(1, "Reads the bits of each element as the type `to`.").arg("to", ArgKind::Any);
     registry.add("BitCast", bits, |spec| Ok(BitCast { to: number_type_arg(spec.args, "to")?.unwrap_or(DType::F32) }));
 }
 
-/// An argument that names bool or a type of number, as NumPy or Caffe2 does.
-pub(crate) fn number_type_arg(args: &Args, name: &str) -> OpResult<Option<DType>> {
+/// An argument that names a type, as NumPy or Caffe2 does.
+fn type_arg(args: &Args, name: &str) -> OpResult<Option<DType>> {
     let unknown_to_caffe2 = [DType::F32, DType::F64, DType::BF16, DType::U32, DType::U64];
     let named = unknown_to_caffe2.into_iter().find(|dtype| args.get(name) == Some(&dtype.name().into()));
-    match named.map_or_else(|| dtype_arg(args, name), |dtype| Ok(Some(dtype)))? {
+    named.map_or_else(|| dtype_arg(args, name), |dtype| Ok(Some(dtype)))
+}
+
+/// An argument that names bool or a type of number.
+pub(crate) fn number_type_arg(args: &Args, name: &str) -> OpResult<Option<DType>> {
+    match type_arg(args, name)? {
         Some(DType::String) => Err(bad_arg(name, "string", "a type of number or bool")),
         dtype => Ok(dtype),
     }
@@ -56,18 +61,25 @@ fn deduce_cast(cx: &FactContext<'_>, to: Option<DType>) -> Deduced {
 
 impl Op for Cast {
     fn run(&self, cx: &mut OpContext<'_>) -> OpResult {
-        let source = numbers(cx)?;
-        if source.dtype() == self.to {
-            return pass_on(cx, 0, 0);
-        }
-        let mut output = cx.alloc_output(0, self.to, source.shape())?;
-        cast(Some(cx), source, &mut output)?;
+        let source = cx.input(0)?;
+        let output = match (source.dtype(), self.to) {
+            (from, to) if from == to => return pass_on(cx, 0, 0),
+            (DType::String, to) => from_text(cx, to)?,
+            (_, DType::String) => to_text(cx, source)?,
+            (_, to) => {
+                let mut output = cx.alloc_output(0, to, source.shape())?;
+                cast(Some(cx), source, &mut output).map(|()| output)?
+            }
+        };
         cx.set_output(0, output);
         Ok(())
     }
 
     fn infer(&self, cx: &mut ShapeContext<'_>) -> OpResult {
         let source = numbers(cx)?;
+        if self.to == DType::String {
+            return Err(OpError::new("gives strings, which a GPU cannot hold; place the op on the CPU"));
+        }
         if source.dtype() == self.to {
             return plan_passing_on(cx, 0, 0);
         }
@@ -80,7 +92,6 @@ impl Op for Cast {
     }
 
     fn deduce(&self, cx: &FactContext<'_>) -> Deduced {
-        cx.require_class(0, Class::NumberOrBool)?;
         deduce_cast(cx, Some(self.to))
     }
 
@@ -108,11 +119,11 @@ pub struct CastLike;
 
 impl Op for CastLike {
     fn run(&self, cx: &mut OpContext<'_>) -> OpResult {
-        Cast { to: Class::NumberOrBool.input(cx, 1)?.dtype() }.run(cx)
+        Cast { to: cx.input(1)?.dtype() }.run(cx)
     }
 
     fn infer(&self, cx: &mut ShapeContext<'_>) -> OpResult {
-        Cast { to: Class::NumberOrBool.input(cx, 1)?.dtype() }.infer(cx)
+        Cast { to: cx.input(1)?.dtype() }.infer(cx)
     }
 
     fn traits(&self) -> Traits<'_> {

@@ -4,6 +4,7 @@ pub mod arithmetic;
 pub mod binary;
 pub mod cast;
 pub mod logic;
+pub mod narrow;
 pub mod quantise;
 pub mod sums;
 pub mod unary;
@@ -17,6 +18,7 @@ pub(super) fn register(registry: &mut Registry) {
     binary::register(registry);
     cast::register(registry);
     logic::register(registry);
+    narrow::register(registry);
     quantise::register(registry);
     sums::register(registry);
     unary::register(registry);

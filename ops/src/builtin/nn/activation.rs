@@ -2,9 +2,11 @@
 
 use ringmail_devices::DType;
 
+use super::doubles;
 use crate::builtin::math::unary::Unary;
 use crate::checks::{bad_shape, resolve_axis};
 use crate::cpu::dense::pointwise::{Clamp, Function, leak_by_channel};
+use crate::cpu::dense::rows::Choice;
 use crate::cpu::dense::softmax::softmax;
 use crate::cpu::dense::team::Team;
 use crate::cpu::elementwise::map_first;
@@ -127,6 +129,9 @@ impl Softmax {
 
 impl Op for Softmax {
     fn run(&self, cx: &mut OpContext<'_>) -> OpResult {
+        if doubles::path(1).is_taken(cx) {
+            return doubles::choose(cx, Choice::Probabilities, self.axis, true);
+        }
         let row_len = self.row_len(cx)?;
         map_first(cx, |cx, pass| softmax(Team::of(cx), row_len, pass))
     }
@@ -137,11 +142,11 @@ impl Op for Softmax {
     }
 
     fn traits(&self) -> Traits<'_> {
-        Traits::of(Kind::Softmax(self.axis))
+        Traits::of(Kind::Softmax(self.axis)).plain_path(doubles::path(1))
     }
 
     fn deduce(&self, cx: &FactContext<'_>) -> Deduced {
-        cx.floats(0..1)?;
+        cx.floats_or(&doubles::path(1))?;
         cx.set_across(&[self.axis], true)
     }
 }

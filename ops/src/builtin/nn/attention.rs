@@ -9,13 +9,22 @@ use crate::checks::{bad_arg, bad_shape, count_arg, sized};
 use crate::cpu::dense::attention::{Stage, Zeroed};
 use crate::cpu::dense::past::Past;
 use crate::cpu::dense::team::Team;
+use crate::cpu::elementwise::wide::as_type;
 use crate::cpu::product;
 use crate::facts::{Axes, Axis, Deduced, Doubt, FactContext};
+use crate::traits::{PlainPath, Traits};
 use crate::{ArgKind, Args, Inputs, Op, OpContext, OpError, OpResult, Registry, Schema, ShapeContext};
+use crate::{ContextInternals, exec};
 
 const MASK: usize = 3;
 const PAST_KEY: usize = 4;
 const LENGTHS: usize = 6;
+
+/// A mask of integers is added to the scores, as one of floats is.
+const INTEGER_MASK: PlainPath = {
+    use DType::{I8, I16, I32, I64, U8, U16, U32, U64};
+    PlainPath { inputs: MASK..MASK + 1, types: &[I8, I16, I32, I64, U8, U16, U32, U64] }
+};
 
 pub(super) fn register(registry: &mut Registry) {
     let schema = Schema::new(3..=7, 1..=4).summary("Averages values by how well their keys match each query.").pure();
@@ -205,6 +214,17 @@ impl Attention {
     }
 }
 
+impl Attention {
+    #[cold]
+    fn run_with_float_mask(&self, cx: &mut OpContext<'_>) -> OpResult {
+        let mut inputs = Vec::from_iter((0..cx.input_count()).map(|index| cx.value_or_unset(index)));
+        inputs[MASK] = as_type(cx, cx.input(MASK)?, DType::F32)?.into_owned().into();
+        let outputs = exec::call(self, 0, &inputs, cx.output_count(), cx.host())?;
+        outputs.into_iter().enumerate().for_each(|(index, output)| cx.set_output(index, output));
+        Ok(())
+    }
+}
+
 impl Plan {
     /// The past keys or values, if there are any, followed by the new ones in input `index`.
     fn present(&self, cx: &OpContext<'_>, index: usize) -> OpResult<(Heads, Tensor)> {
@@ -238,6 +258,9 @@ impl Plan {
 
 impl Op for Attention {
     fn run(&self, cx: &mut OpContext<'_>) -> OpResult {
+        if INTEGER_MASK.is_taken(cx) {
+            return self.run_with_float_mask(cx);
+        }
         let plan = self.plan(cx)?;
         let ((key, all_keys), (value, all_values)) = (plan.present(cx, 1)?, plan.present(cx, 2)?);
         let work = self.work(cx, &plan)?;
@@ -269,6 +292,10 @@ impl Op for Attention {
             cx.set_output(index, DType::F32, shape);
         }
         Ok(())
+    }
+
+    fn traits(&self) -> Traits<'_> {
+        Traits::default().plain_path(INTEGER_MASK)
     }
 
     fn deduce(&self, cx: &FactContext<'_>) -> Deduced {

@@ -2,8 +2,8 @@
 
 use ringmail_devices::{DType, Layout, Shape, fallible};
 
-use super::produce;
 use super::variant::Variant;
+use super::{doubles, produce};
 use crate::checks::{bad_arg, bad_shape};
 use crate::cpu::dense::moments::{Moments, channel_moments, merge_moments};
 use crate::cpu::dense::norm::LocalResponse;
@@ -69,6 +69,13 @@ fn epsilon(args: &Args) -> OpResult<f32> {
     }
 }
 
+fn deduce_channel_norm(cx: &FactContext<'_>) -> Deduced {
+    cx.floats_or(&doubles::path(cx.input_count()))?;
+    let mut axes = cx.axes(0)?;
+    axes.mix_from(1);
+    cx.set_axes(0, axes)
+}
+
 /// Input 0, once the inputs after it are known to hold a value for each of its channels. A list has one.
 pub fn with_channel_inputs(inputs: &Inputs<'_>, order: Order) -> OpResult<Images> {
     let images = match *inputs.input_of(0, DType::F32)?.shape() {
@@ -104,6 +111,9 @@ impl BatchNorm {
 
 impl Op for BatchNorm {
     fn run(&self, cx: &mut OpContext<'_>) -> OpResult {
+        if self.order == Order::Nchw && doubles::path(5).is_taken(cx) {
+            return doubles::batch_norm(cx, self.epsilon);
+        }
         let images = with_channel_inputs(cx, self.order)?;
         let step = BatchNorm::affine(self.epsilon, cx, 1, images.channels())?;
         map_first(cx, |cx, pass| apply_affine(Team::of(cx), &[step], Clamp::NONE, images.channel_run(), pass))
@@ -117,10 +127,11 @@ impl Op for BatchNorm {
     fn traits(&self) -> Traits<'_> {
         Traits::of(Kind::BatchNorm { epsilon: self.epsilon, order: self.order })
             .layouts(Layouts::FIRST.in_order(self.order))
+            .plain_path(doubles::path(5))
     }
 
     fn deduce(&self, cx: &FactContext<'_>) -> Deduced {
-        deduce_each_image(cx)
+        deduce_channel_norm(cx)
     }
 }
 
@@ -160,6 +171,9 @@ impl InstanceNorm {
 
 impl Op for InstanceNorm {
     fn run(&self, cx: &mut OpContext<'_>) -> OpResult {
+        if self.order == Order::Nchw && cx.output_count() == 1 && doubles::path(3).is_taken(cx) {
+            return doubles::group_norm(cx, self.groups, self.epsilon);
+        }
         let images = self.images(cx)?;
         let shape = Shape::from_slice(&[images.batch(), images.channels()]);
         let mut moments = cx.alloc(DType::F64, &[shape[0], shape[1], 2])?;
@@ -198,11 +212,11 @@ impl Op for InstanceNorm {
     }
 
     fn traits(&self) -> Traits<'_> {
-        Traits::default().layouts(Layouts::FIRST.in_order(self.order))
+        Traits::default().layouts(Layouts::FIRST.in_order(self.order)).plain_path(doubles::path(3))
     }
 
     fn deduce(&self, cx: &FactContext<'_>) -> Deduced {
-        deduce_each_image(cx)
+        deduce_channel_norm(cx)
     }
 }
 

@@ -2,8 +2,8 @@
 
 use ringmail_devices::{DType, Shape};
 
-use super::produce;
 use super::product::{broadcast_dims, broadcast_to};
+use super::{doubles, produce};
 use crate::checks::{bad_arg, resolve_axis};
 use crate::cpu::dense::gate::Gate;
 use crate::cpu::dense::rows::{Choice, RowNorm};
@@ -75,6 +75,9 @@ impl LayerNorm {
 
 impl Op for LayerNorm {
     fn run(&self, cx: &mut OpContext<'_>) -> OpResult {
+        if doubles::path(3).is_taken(cx) {
+            return doubles::layer_norm(cx, self.axis, self.epsilon, self.centres);
+        }
         let (shape, axis, reduced) = self.plan(cx)?;
         let mut moments = cx.alloc(DType::F32, &[if cx.output_count() > 1 { product(&reduced) } else { 0 }, 2])?;
         moments.as_mut_slice()?.fill(f32::NAN);
@@ -106,11 +109,11 @@ impl Op for LayerNorm {
 
     fn traits(&self) -> Traits<'_> {
         let LayerNorm { axis, epsilon, centres } = *self;
-        Traits::of(Kind::LayerNorm { axis, epsilon, centres })
+        Traits::of(Kind::LayerNorm { axis, epsilon, centres }).plain_path(doubles::path(3))
     }
 
     fn deduce(&self, cx: &FactContext<'_>) -> Deduced {
-        cx.floats(0..3)?;
+        cx.floats_or(&doubles::path(3))?;
         let mut axes = cx.axes(0)?;
         (1..cx.input_count()).filter(|&index| cx.has_input(index)).for_each(|index| cx.line_up(&mut axes, index));
         let first = cx.find_axis(&mut axes, self.axis)?;
@@ -135,6 +138,9 @@ pub struct Gelu(pub Gate);
 
 impl Op for Gelu {
     fn run(&self, cx: &mut OpContext<'_>) -> OpResult {
+        if doubles::path(1).is_taken(cx) {
+            return doubles::gelu(cx, self.0);
+        }
         map_first(cx, |cx, pass| {
             let team = Team::of(cx);
             let level = team.level;
@@ -148,11 +154,12 @@ impl Op for Gelu {
     }
 
     fn traits(&self) -> Traits<'_> {
-        Traits::of(Kind::Gate(self.0)).layouts(Layouts::FIRST)
+        Traits::of(Kind::Gate(self.0)).layouts(Layouts::FIRST).plain_path(doubles::path(1))
     }
 
     fn deduce(&self, cx: &FactContext<'_>) -> Deduced {
-        cx.set_pointwise(cx.require_type(0, DType::F32)?)
+        cx.floats_or(&doubles::path(1))?;
+        cx.set_axes(0, cx.axes(0)?)
     }
 }
 
@@ -174,6 +181,9 @@ impl Choose {
 
 impl Op for Choose {
     fn run(&self, cx: &mut OpContext<'_>) -> OpResult {
+        if doubles::path(1).is_taken(cx) {
+            return doubles::choose(cx, self.choice, self.axis, self.flatten);
+        }
         let (len, stride) = self.rows(cx)?;
         map_first(cx, |cx, pass| self.choice.apply(Team::of(cx), len, stride, pass))
     }
@@ -185,10 +195,11 @@ impl Op for Choose {
 
     fn traits(&self) -> Traits<'_> {
         Traits::of(if self.choice == Choice::Probabilities { Kind::Softmax(self.axis) } else { Kind::Other })
+            .plain_path(doubles::path(1))
     }
 
     fn deduce(&self, cx: &FactContext<'_>) -> Deduced {
-        cx.floats(0..1)?;
+        cx.floats_or(&doubles::path(1))?;
         cx.set_across(&[self.axis], self.flatten)
     }
 }

@@ -2,10 +2,12 @@
 
 mod draws;
 pub mod dropout;
+mod seeded;
 
 use crate::Registry;
 
 pub(super) fn register(registry: &mut Registry) {
     draws::register(registry);
     dropout::register(registry);
+    seeded::register(registry);
 }

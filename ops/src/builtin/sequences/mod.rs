@@ -1,5 +1,6 @@
 //! Lists of tensors, which exported loops use to gather their results. They stay on the host.
 
+mod edges;
 pub(super) mod list;
 
 use ringmail_devices::{Shape, Tensor, Value, fallible};
@@ -15,6 +16,7 @@ use crate::{ArgKind, ContextInternals, Op, OpContext, OpError, OpResult, Registr
 const PART_BYTES: usize = 512;
 
 pub(super) fn register(registry: &mut Registry) {
+    edges::register(registry);
     for (name, inputs, op, summary) in [
         ("SequenceConstruct", 0..=usize::MAX, SequenceOp::Construct, "Makes a sequence of its inputs."),
         ("SequenceInsert", 2..=3, SequenceOp::Insert, "Adds a tensor to a sequence, at a position or at the end."),

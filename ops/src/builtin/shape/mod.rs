@@ -2,6 +2,7 @@
 
 pub mod concat;
 pub mod images;
+mod loose_concat;
 pub mod pad;
 pub mod selections;
 pub(super) mod sizes;
@@ -14,6 +15,7 @@ use crate::Registry;
 pub(super) fn register(registry: &mut Registry) {
     concat::register(registry);
     images::register(registry);
+    loose_concat::register(registry);
     pad::register(registry);
     selections::register(registry);
     sizes::register(registry);

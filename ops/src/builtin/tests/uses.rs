@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use ringmail_devices::{Tensor, Value};
+use ringmail_devices::{Map, Tensor, Value};
 
 use super::case::{Case, REGISTRY};
 use super::notation::rows;
@@ -41,6 +41,9 @@ impl Use {
             .contains(&&*case.op_type)
         {
             inputs[0] = Value::new(Sequence::new(vec![case.inputs[0].clone(); SEQUENCE_LEN]).unwrap());
+        }
+        if ["CastMap", "DictVectorizer"].contains(&&*case.op_type) {
+            inputs[0] = Value::new(Map::new(case.inputs[0].clone(), case.inputs[0].clone()).unwrap());
         }
         Use { name, op_type: case.op_type, op, inputs, outputs: case.outputs }
     }

@@ -1,6 +1,6 @@
 //! Convolutions, pools and the normalisations of images.
 
-use super::{Lowered, Node, Rule, rule};
+use super::{Lowered, Node, Rule, keeping_all, rule};
 use crate::import::missing::Refusal;
 
 pub(super) const RULES: &[Rule] = &[
@@ -8,6 +8,7 @@ pub(super) const RULES: &[Rule] = &[
     rule("ConvInteger", 10, convolution),
     rule("QLinearConv", 10, convolution),
     rule("ConvTranspose", 1, transposed_convolution),
+    rule("DeformConv", 19, keeping_all),
     rule("AveragePool", 1, average_pool),
     rule("LpPool", 2, |node| power(node).and_then(|()| pool(node))),
     rule("MaxPool", 1, max_pool),
@@ -81,15 +82,11 @@ fn global(node: &mut Node<'_>, pool: &'static str) -> Lowered {
 }
 
 fn batch_norm(node: &mut Node<'_>) -> Lowered {
-    for (name, supported) in [("training_mode", false), ("spatial", true)] {
-        if node.flag(name)?.is_some_and(|given| given != supported) {
-            return Err(node.refuse_value(name));
-        }
-    }
     if node.output_count() > 1 {
         return Err(node.refuse("the outputs of training"));
     }
-    node.ignore(&["momentum"]);
+    // Recipes stand for the other values of the last two.
+    node.ignore(&["momentum", "spatial", "training_mode"]);
     node.keep(&["epsilon"])?;
     node.set("is_test", true);
     Ok("SpatialBN")

@@ -40,7 +40,7 @@ pub(super) const RULES: &[Rule] = &[
     rule("HardSwish", 14, same),
     rule("HardSigmoid", 6, |node| keeping(node, &["alpha", "beta"])),
     rule("LeakyRelu", 6, |node| keeping(node, &["alpha"])),
-    rule("ThresholdedRelu", 10, |node| keeping(node, &["alpha"])),
+    rule("ThresholdedRelu", 1, |node| keeping(node, &["alpha"])),
     rule("Elu", 6, |node| keeping(node, &["alpha"])),
     rule("Selu", 6, |node| keeping(node, &["alpha", "gamma"])),
     rule("Celu", 12, |node| keeping(node, &["alpha"])),
@@ -119,7 +119,7 @@ fn clip(node: &mut Node<'_>) -> Lowered {
 }
 
 fn cast(node: &mut Node<'_>) -> Lowered {
-    // Both bear only on 8-bit floats, which are refused.
+    // Both bear only on 8-bit floats, for which there is a recipe.
     node.ignore(&["saturate", "round_mode"]);
     if node.op_type() == "Cast" {
         let to = node.dtype("to")?.ok_or_else(|| node.refuse_value("to"))?;
@@ -152,7 +152,7 @@ fn optional_type(node: &Node<'_>, name: &str) -> Result<Option<DType>, Refusal> 
 }
 
 fn quantise(node: &mut Node<'_>) -> Lowered {
-    // It bears only on 8-bit floats, which are refused.
+    // It bears only on 8-bit floats, for which there is a recipe.
     node.ignore(&["saturate"]);
     require_float32(node, "precision")?;
     if let Some(to) = optional_type(node, "output_dtype")? {

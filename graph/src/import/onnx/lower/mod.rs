@@ -3,6 +3,7 @@
 //! Each family of ops has a table of [`rule`]s. A rule reads the [`Node`]'s attributes, sets the op's arguments, and
 //! gives the type of our op. A node with an attribute that its rule did not look at is refused.
 
+mod classical;
 mod layers;
 mod math;
 mod node;
@@ -54,11 +55,25 @@ fn keeping(node: &mut Node<'_>, attributes: &[&str]) -> Lowered {
     same(node)
 }
 
+/// Lowers a node to our op of the same name, without the domain. The op checks the attributes, which are all its arguments.
+fn keeping_all(node: &mut Node<'_>) -> Lowered {
+    node.keep(&node.attribute_names())?;
+    Ok(node.op_type().rsplit('.').next().unwrap_or_default())
+}
+
 pub(super) type Rules = HashMap<&'static str, Rule>;
 
 pub(super) fn rules() -> Rules {
-    let families =
-        [values::RULES, math::RULES, random::RULES, signal::RULES, shaping::RULES, products::RULES, layers::RULES];
+    let families = [
+        values::RULES,
+        math::RULES,
+        random::RULES,
+        signal::RULES,
+        shaping::RULES,
+        products::RULES,
+        layers::RULES,
+        classical::RULES,
+    ];
     families.into_iter().flatten().map(|rule| (rule.op_type, *rule)).collect()
 }
 
@@ -70,7 +85,7 @@ pub fn onnx_op_types() -> impl Iterator<Item = (&'static str, i64)> {
 impl Rule {
     /// For one of our own ops, whose arguments are given as attributes.
     pub fn own(op_type: &'static str) -> Rule {
-        rule(op_type, 1, |node| keeping(node, &node.attribute_names()))
+        rule(op_type, 1, keeping_all)
     }
 
     /// Sets the arguments of `def`, and gives the type of our op. An output that the rule adds has the empty name.

@@ -86,6 +86,7 @@ impl<'a> Node<'a> {
             None => Ok(None),
             Some(Attribute::Plain(value)) => Ok(Some(value)),
             Some(Attribute::Unsupported(refusal)) => Err(refusal.clone()),
+            Some(Attribute::Narrow(_, narrow)) => Err(self.refuse(format_args!("the type {}", narrow.name))),
             Some(Attribute::Graph(_) | Attribute::Reference(_)) => {
                 Err(self.refuse(format_args!("a graph in `{name}`")))
             }

@@ -17,6 +17,7 @@ pub(super) const RULES: &[Rule] = &[
     rule("Concat", 4, concat),
     rule("Split", 2, split),
     rule("Slice", 1, |node| renamed(node, "StridedSlice", &["starts", "ends", "axes"])),
+    rule("DynamicSlice", 1, |_| Ok("StridedSlice")),
     rule("Expand", 8, same),
     rule("Tile", 6, |_| Ok("Repeat")),
     rule("Pad", 2, |node| keeping(node, &["mode", "pads", "value"])),

@@ -1,4 +1,4 @@
-//! `Constant`, `Identity` and the ops on sequences.
+//! `Constant`, `Identity`, and the ops on sequences and optional values.
 
 use ringmail_devices::Tensor;
 
@@ -15,6 +15,12 @@ pub(super) const RULES: &[Rule] = &[
     rule("SequenceLength", 11, same),
     rule("ConcatFromSequence", 11, |node| keeping(node, &["axis", "new_axis"])),
     rule("SplitToSequence", 11, |node| keeping(node, &["axis", "keepdims"])),
+    rule("Optional", 15, |node| {
+        node.ignore(&["type"]);
+        same(node)
+    }),
+    rule("OptionalHasElement", 15, same),
+    rule("OptionalGetElement", 15, same),
 ];
 
 fn constant(node: &mut Node<'_>) -> Lowered {

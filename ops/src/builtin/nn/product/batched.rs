@@ -2,8 +2,8 @@
 
 use ringmail_devices::{DType, Shape};
 
-use super::Sizes;
 use super::broadcast::source_position;
+use super::{Sizes, wide};
 use crate::builtin::nn::{charge_sums, infer_sums, produce};
 use crate::checks::{bad_shape, sized};
 use crate::cpu::dense::matmul::{Matrix, multiply_each};
@@ -135,6 +135,9 @@ impl BatchMatMul {
 
 impl Op for BatchMatMul {
     fn run(&self, cx: &mut OpContext<'_>) -> OpResult {
+        if wide::PATH.is_taken(cx) {
+            return wide::run(cx, self, [1.0, 0.0]);
+        }
         let plan = self.plan(cx)?;
         produce(cx, 0, &plan.shape, |cx, team, out| plan.multiply_inputs(cx, team, out))
     }
@@ -146,11 +149,11 @@ impl Op for BatchMatMul {
     }
 
     fn traits(&self) -> Traits<'_> {
-        Traits::of(if *self == BatchMatMul::NUMPY { Kind::MatMul } else { Kind::Other })
+        Traits::of(if *self == BatchMatMul::NUMPY { Kind::MatMul } else { Kind::Other }).plain_path(wide::PATH)
     }
 
     fn deduce(&self, cx: &FactContext<'_>) -> Deduced {
-        cx.floats(0..2)?;
+        cx.floats_or(&wide::PATH)?;
         cx.set_axes(0, self.deduce_axes(cx, 1)?)
     }
 }

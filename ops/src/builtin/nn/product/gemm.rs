@@ -2,7 +2,7 @@
 
 use ringmail_devices::DType;
 
-use super::{BatchMatMul, Batched, broadcast_dims, broadcast_to};
+use super::{BatchMatMul, Batched, broadcast_dims, broadcast_to, wide};
 use crate::builtin::nn::{infer_sums, produce};
 use crate::checks::bad_shape;
 use crate::facts::{Deduced, FactContext};
@@ -33,6 +33,9 @@ impl Gemm {
 
 impl Op for Gemm {
     fn run(&self, cx: &mut OpContext<'_>) -> OpResult {
+        if wide::PATH.is_taken(cx) && cx.input(1)?.shape().len() == 2 {
+            return wide::run(cx, &self.product, [self.alpha, self.beta]);
+        }
         let plan = self.plan(cx)?;
         produce(cx, 0, &plan.shape, |cx, team, out| {
             plan.multiply_inputs(cx, team, out)?;
@@ -59,11 +62,11 @@ impl Op for Gemm {
     fn traits(&self) -> Traits<'_> {
         let [transposes_input, transposes_weights] = self.product.transposes;
         let is_plain = self.alpha == 1.0 && self.beta == 1.0 && !transposes_input;
-        Traits::of(if is_plain { Kind::Gemm { transposes_weights } } else { Kind::Other })
+        Traits::of(if is_plain { Kind::Gemm { transposes_weights } } else { Kind::Other }).plain_path(wide::PATH)
     }
 
     fn deduce(&self, cx: &FactContext<'_>) -> Deduced {
-        cx.floats(0..3)?;
+        cx.floats_or(&wide::PATH)?;
         cx.axes_of_rank(1, 2)?;
         let mut axes = self.product.deduce_axes(cx, 1)?;
         if cx.has_input(2) {

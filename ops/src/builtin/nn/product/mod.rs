@@ -4,9 +4,10 @@ pub mod batched;
 mod broadcast;
 pub mod flattened;
 pub mod gemm;
+mod wide;
 
 pub(crate) use batched::{BatchMatMul, Batched};
-pub(crate) use broadcast::{broadcast_dims, broadcast_to};
+pub(crate) use broadcast::{broadcast_dims, broadcast_to, source_position};
 pub(crate) use flattened::FullyConnected;
 use flattened::{FullyConnectedGradient, MatMul};
 pub(crate) use gemm::Gemm;
