@@ -9,6 +9,7 @@ macro_rules! pages {
 
 pages! {
     Readme "../README.md"
+    Classical "../docs/classical.md"
     Concepts "../docs/concepts.md"
     Devices "../docs/devices.md"
     Embedding "../docs/embedding.md"

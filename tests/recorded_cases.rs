@@ -1,10 +1,10 @@
-//! Every recorded case gives Caffe2's answer, however it is scheduled.
+//! Every recorded case gives the answer of Caffe2 or ONNX Runtime, however it is scheduled.
 
 #[path = "support/cases.rs"]
 mod cases;
 
 use cases::{check_all, compare};
-use ringmail::{Engine, NetType, SanityCheck, Tensor};
+use ringmail::{Device, Engine, NetType, SanityCheck, Tensor};
 
 fn engine(workers: usize) -> Engine {
     Engine::builder().workers(workers).build().unwrap()
@@ -38,6 +38,14 @@ fn with_renaming() {
 fn on_the_gpus_that_the_net_names() {
     let engine = Engine::builder().simulate_gpus(2).sanity_check(SanityCheck::Always).build().unwrap();
     check_all("caffe2-gpu", |case| case.check(&engine, |load| load));
+}
+
+#[test]
+fn onnx_models_on_the_cpu_and_on_a_gpu() {
+    let engine = Engine::builder().workers(2).simulate_gpus(1).sanity_check(SanityCheck::Always).build().unwrap();
+    for device in [Device::CPU, Device::gpu(0)] {
+        check_all("onnx", |case| case.check(&engine, |load| load.place(device)));
+    }
 }
 
 #[test]

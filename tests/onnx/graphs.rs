@@ -100,18 +100,18 @@ fn all_that_is_missing_is_listed_once() {
         node("Unheard x -> a").with(3, "first"),
         node("example.Other a -> b"),
         node("Relu b -> c").set("slope", float(1.0)),
-        node("Cast c -> d").set("to", int(17)),
+        node("Cast c -> d").set("to", int(14)),
         node("If x -> y").set("then_branch", branch()).set("else_branch", branch()),
     ];
-    let sequence = message().with(1, "list").with(2, message().with(4, message()));
-    let graph = graph("x", ops, "y").with(11, sequence).with(5, tensor("w", 22, &[2]).with(9, [0]));
+    let sparse = message().with(1, "few").with(2, message().with(8, message()));
+    let graph = graph("x", ops, "y").with(11, sparse).with(5, tensor("w", 15, &[2]).with(9, [0]));
     let expected = "the model needs what is not supported:
-  - sequences as inputs or outputs: once, in the input `list`
-  - the type int4: once, in the initializer `w`
+  - sparse inputs and outputs: once, in the input `few`
+  - the type complex128: once, in the initializer `w`
   - the op `Unheard`: 3 times, first in node 0 (Unheard, `first`)
   - the op `Other` of the domain `example`: once, in node 1 (Other, `b`)
   - `Relu` with the attribute `slope`: once, in node 2 (Relu, `c`)
-  - the type float8e4m3fn: once, in node 3 (Cast, `d`)";
+  - the type complex64: once, in node 3 (Cast, `d`)";
     assert_eq!(Graph::from_bytes(model(graph)).unwrap_err().to_string(), expected);
 }
 

@@ -42,11 +42,11 @@ fn what_is_not_supported_is_listed_and_ops_in_bodies_are_counted() {
     let branch = |line| body(graph("", nodes(line), "out"));
     let choice =
         node("If x -> a").set("then_branch", branch("Relu x -> out")).set("else_branch", branch("my.Odd x -> out"));
-    let int4 = tensor("w", 22, &[2]).with(9, [0]);
-    let info = inspect(&model(graph("x", [choice, node("Relu a -> y")], "y").with(5, int4))).unwrap();
+    let complex = tensor("w", 14, &[2]).with(9, [0]);
+    let info = inspect(&model(graph("x", [choice, node("Relu a -> y")], "y").with(5, complex))).unwrap();
     assert_eq!(format!("{:?}", info.op_counts()), r#"{"If": 1, "Odd": 1, "Relu": 2}"#);
     let expected = [
-        "the type int4: once, in the initializer `w`",
+        "the type complex64: once, in the initializer `w`",
         "the op `Odd` of the domain `my`: once, in node 0 (Odd, `out`)",
     ];
     assert_eq!(info.unsupported(), expected);

@@ -3,6 +3,7 @@
 mod control;
 mod damage;
 mod decoders;
+mod edges;
 mod functions;
 mod graphs;
 mod halves;
@@ -14,6 +15,7 @@ mod recurrent;
 mod sequences;
 mod support;
 mod swaps;
+mod types;
 mod vendor;
 mod weights;
 mod writer;

@@ -49,8 +49,7 @@ fn norms_also_give_the_sum_that_they_normalise() {
         [floats(&[1, 1, 2], &[1.0, 2.0]), floats(&[1, 1, 2], &[0.0, 3.0]), list(&[2.0, 2.0]), list(&[0.0, 2.0])];
     assert_near("SkipLayerNormalization x s g b -> y _ _ t", &[], &values, &[&[-2.0, 4.0], &[1.0, 5.0]]);
     assert_near("SkipSimplifiedLayerNormalization x s g b -> y", &[], &values, &[&[0.4, 2.8]]);
-    let with_mean = graph("x", nodes("com.microsoft.SkipLayerNormalization x x x -> y mean"), "y");
-    assert_refused(&model(with_mean), "with its optional outputs");
+    assert_near("SkipLayerNormalization x s g b -> y m d", &[], &values, &[&[-2.0, 4.0], &[3.0], &[0.5]]);
 
     let ids = |values: [i32; 2]| Tensor::new([1, 2], values.to_vec()).unwrap();
     let (words, places) = (floats(&[2, 2], &[0.0, 1.0, 5.0, 0.0]), floats(&[3, 2], &[0.0, 1.0, 0.0, 2.0, 9.0, 9.0]));

@@ -1,4 +1,4 @@
-//! The cases in `tests/data`, whose answers were recorded from Caffe2, and how answers are compared with them.
+//! The cases in `tests/data`, whose answers were recorded from Caffe2 or ONNX Runtime, and how answers are compared with them.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -37,7 +37,7 @@ impl Case {
     fn open(folder: &Path) -> Case {
         Case {
             name: folder.file_name().unwrap().to_str().unwrap().to_string(),
-            net: folder.join("net.pbtxt"),
+            net: Some(folder.join("model.onnx")).filter(|it| it.exists()).unwrap_or(folder.join("net.pbtxt")),
             inputs: npy::read_archive(folder.join("inputs.npz")).unwrap(),
             expected: npy::read_archive(folder.join("expected.npz")).unwrap(),
         }

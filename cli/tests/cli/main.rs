@@ -1,6 +1,7 @@
 //! The command line's contract: flags, JSON keys, exit statuses and messages.
 
 mod bench;
+mod containers;
 mod errors;
 #[path = "../../../tests/support/extras.rs"]
 mod extras;

@@ -47,12 +47,12 @@ pub(super) struct Analysis {
 }
 
 impl PlacedNet {
-    /// Whether inference can tell anything. A net of users' ops alone, which may be huge, is spared it.
+    /// Whether inference can tell anything. A net of users' ops alone, which may be huge, is spared it unless it has types.
     pub fn has_known_ops(&self) -> bool {
         let is_known = |node: &Node| {
             node.is_pure() || !node.action.bodies().is_empty() || node.traits().kind != Default::default()
         };
-        !self.request.is_init && self.ir.nodes.iter().any(is_known)
+        !self.request.is_init && (!self.net.input_types.is_empty() || self.ir.nodes.iter().any(is_known))
     }
 
     /// What is known of the weights that built-in ops and bodies read. Nothing is taken of other state.

@@ -22,6 +22,12 @@ pub(crate) fn bad_shape(index: usize, shape: &[usize], expected: impl Display) -
     OpError::input(index, format!("is {shape:?}, expected {expected}"))
 }
 
+/// The error for an input whose type is none of `dtypes`.
+pub(crate) fn not_among(index: usize, dtype: DType, dtypes: &[DType]) -> OpError {
+    let names: Vec<_> = dtypes.iter().map(|dtype| dtype.name()).collect();
+    OpError::input(index, format!("is {dtype}, expected {}", names.join(" or ")))
+}
+
 /// An integer argument that must be at least `least`.
 pub(crate) fn count_arg(args: &Args, name: &str, least: usize) -> OpResult<Option<usize>> {
     let check = |value: i64| {
@@ -155,8 +161,7 @@ impl Inputs<'_> {
         if dtypes.contains(&tensor.dtype()) {
             return Ok(tensor);
         }
-        let names: Vec<_> = dtypes.iter().map(|dtype| dtype.name()).collect();
-        Err(OpError::input(index, format!("is {}, expected {}", tensor.dtype(), names.join(" or "))))
+        Err(not_among(index, tensor.dtype(), dtypes))
     }
 
     /// An input of exactly this type and shape.

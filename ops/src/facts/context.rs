@@ -99,6 +99,19 @@ impl FactContext<'_> {
         }
     }
 
+    /// Refuses an input that is known to have none of these types.
+    pub(crate) fn require_among(&self, index: usize, dtypes: &[DType]) -> Deduced {
+        match self.dtype(index) {
+            Some(own) if !dtypes.contains(&own) => Err(crate::checks::not_among(index, own, dtypes).into()),
+            _ => Ok(()),
+        }
+    }
+
+    /// All that an op on float32 says if it leaves the rest to its shape rule.
+    pub(crate) fn only_floats(&self) -> Deduced {
+        self.require_type(0, DType::F32).and(Err(Doubt::NoRule))
+    }
+
     /// The type of an input, which must be of this class.
     pub(crate) fn require_class(&self, index: usize, class: Class) -> Deduced<Option<DType>> {
         match self.dtype(index) {

@@ -14,6 +14,7 @@ use super::split_region;
 use crate::checks::{bad_arg, bad_shape, choice_arg, count_arg, is_channels_last, positive_arg};
 use crate::cpu::elementwise::strided::{Strided, select};
 use crate::cpu::elementwise::{for_each_row, produce};
+use crate::facts::{Deduced, FactContext};
 use crate::stop::Meter;
 use crate::{ArgKind, Inputs, Op, OpContext, OpError, OpResult, OpSpec, Registry, Schema, Stop};
 
@@ -277,5 +278,9 @@ impl Op for RoIAlign {
                 )
             })
         })
+    }
+
+    fn deduce(&self, cx: &FactContext<'_>) -> Deduced {
+        cx.only_floats()
     }
 }

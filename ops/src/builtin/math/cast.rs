@@ -140,12 +140,19 @@ struct BitCast {
     to: DType,
 }
 
+impl BitCast {
+    fn check_width(&self, dtype: DType) -> OpResult {
+        if dtype.size() == self.to.size() {
+            return Ok(());
+        }
+        Err(OpError::input(0, format!("is {dtype}, expected a type as wide as {}", self.to)))
+    }
+}
+
 impl Op for BitCast {
     fn run(&self, cx: &mut OpContext<'_>) -> OpResult {
         let source = numbers(cx)?;
-        if source.dtype().size() != self.to.size() {
-            return Err(OpError::input(0, format!("is {}, expected a type as wide as {}", source.dtype(), self.to)));
-        }
+        self.check_width(source.dtype())?;
         if self.to == DType::Bool && source.as_bytes()?.iter().any(|&byte| byte > 1) {
             return Err(OpError::input(0, "holds a byte that is no bool, expected 0 or 1"));
         }
@@ -156,6 +163,7 @@ impl Op for BitCast {
     }
 
     fn deduce(&self, cx: &FactContext<'_>) -> Deduced {
+        cx.dtype(0).map_or(Ok(()), |dtype| self.check_width(dtype))?;
         cx.set_pointwise(Some(self.to))
     }
 }

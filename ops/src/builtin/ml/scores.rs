@@ -75,8 +75,8 @@ impl Transform {
     pub fn of_single(self, score: f64, single: Single) -> [f64; 2] {
         match (self, single) {
             (Transform::Probit, _) => [-probit(score), probit(score)],
+            (Transform::Logistic, _) => [logistic(-score), logistic(score)],
             (_, Single::Chance) => [1.0 - score, score],
-            (Transform::Logistic, Single::Margin) => [logistic(-score), logistic(score)],
             (_, Single::Margin) => [-score, score],
         }
     }

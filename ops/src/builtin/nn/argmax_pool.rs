@@ -8,6 +8,7 @@ use crate::cpu::dense::slide::Reduction;
 use crate::cpu::dense::team::Team;
 use crate::cpu::dense::window::{Cursor, Spans, Window, under_window};
 use crate::cpu::product;
+use crate::facts::{Deduced, Doubt, FactContext};
 use crate::images::Geometry;
 use crate::images::{Images, Order, window_args};
 use crate::{ArgKind, Args, Inputs, Op, OpContext, OpError, OpResult, Registry, Schema, ShapeContext};
@@ -49,13 +50,16 @@ impl Op for MaxPoolWithIndices {
         cx.set_output(1, DType::I64, &shape);
         Ok(())
     }
+
+    fn deduce(&self, cx: &FactContext<'_>) -> Deduced {
+        cx.require_among(0, MAX_POOL_TYPES).and(Err(Doubt::NoRule))
+    }
 }
 
+pub(super) const MAX_POOL_TYPES: &[DType] = &[DType::F32, DType::U8, DType::I8];
+
 fn pooled_type(inputs: &Inputs<'_>) -> OpResult<DType> {
-    match inputs.input(0)?.dtype() {
-        dtype @ (DType::F32 | DType::U8 | DType::I8) => Ok(dtype),
-        other => Err(OpError::input(0, format!("is {other}, expected float32 or uint8 or int8"))),
-    }
+    Ok(inputs.input_among(0, MAX_POOL_TYPES)?.dtype())
 }
 
 /// Sets the outputs to the maxima of floats or bytes in the standard layout, and their indices.
@@ -148,5 +152,9 @@ impl Op for MaxUnpool {
     fn infer(&self, cx: &mut ShapeContext<'_>) -> OpResult {
         cx.set_output(0, DType::F32, self.output_shape(cx)?);
         Ok(())
+    }
+
+    fn deduce(&self, cx: &FactContext<'_>) -> Deduced {
+        cx.only_floats()
     }
 }

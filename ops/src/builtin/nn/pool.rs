@@ -103,7 +103,10 @@ impl Op for Pool {
 
     fn deduce(&self, cx: &FactContext<'_>) -> Deduced {
         match self.reduction {
-            Reduction::Max => cx.set_type(0, cx.dtype(0)),
+            Reduction::Max => {
+                cx.require_among(0, super::argmax_pool::MAX_POOL_TYPES)?;
+                cx.set_type(0, cx.dtype(0));
+            }
             _ => cx.floats(0..1)?,
         }
         let images =

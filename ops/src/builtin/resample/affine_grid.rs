@@ -4,6 +4,7 @@ use ringmail_devices::{DType, Shape};
 
 use crate::checks::{bad_shape, sized};
 use crate::cpu::elementwise::{for_each_row, produce};
+use crate::facts::{Deduced, FactContext};
 use crate::{ArgKind, Inputs, Op, OpContext, OpResult, Registry, Schema, ShapeContext};
 
 pub(super) fn register(registry: &mut Registry) {
@@ -58,5 +59,9 @@ impl Op for AffineGrid {
     fn infer(&self, cx: &mut ShapeContext<'_>) -> OpResult {
         cx.set_output(0, DType::F32, output_shape(cx)?);
         Ok(())
+    }
+
+    fn deduce(&self, cx: &FactContext<'_>) -> Deduced {
+        cx.only_floats()
     }
 }

@@ -6,6 +6,7 @@ use smallvec::SmallVec;
 use crate::checks::{bad_arg, bad_shape, counts_arg, sized};
 use crate::cpu::elementwise::{for_each_row, produce};
 use crate::cpu::product;
+use crate::facts::{Deduced, FactContext};
 use crate::{ArgKind, Inputs, Op, OpContext, OpError, OpResult, Registry, Schema, ShapeContext};
 
 /// Each list's name, how many numbers it has for an axis, and the least of them, which is the default.
@@ -114,5 +115,9 @@ impl Op for FoldBlocks {
     fn infer(&self, cx: &mut ShapeContext<'_>) -> OpResult {
         cx.set_output(0, DType::F32, self.plan(cx)?.1);
         Ok(())
+    }
+
+    fn deduce(&self, cx: &FactContext<'_>) -> Deduced {
+        cx.only_floats()
     }
 }

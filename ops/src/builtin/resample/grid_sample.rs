@@ -8,6 +8,7 @@ use crate::checks::{bad_shape, choice_arg, sized};
 use crate::cpu::dense::team::Team;
 use crate::cpu::elementwise::produce;
 use crate::cpu::product;
+use crate::facts::{Deduced, FactContext};
 use crate::shared_out::SharedOut;
 use crate::{ArgKind, Inputs, Op, OpContext, OpResult, Registry, Schema, ShapeContext};
 
@@ -154,5 +155,9 @@ impl Op for GridSample {
     fn infer(&self, cx: &mut ShapeContext<'_>) -> OpResult {
         cx.set_output(0, DType::F32, self.output_shape(cx)?);
         Ok(())
+    }
+
+    fn deduce(&self, cx: &FactContext<'_>) -> Deduced {
+        cx.only_floats()
     }
 }

@@ -158,6 +158,9 @@ pub fn blend_order(axes: &[Axis]) -> impl Iterator<Item = (usize, &Axis)> {
     shrinking.chain(changed().rev().filter(|(_, axis)| axis.to >= axis.from))
 }
 
+/// The types whose values can be blended.
+const INTERPOLATED: &[DType] = &[DType::F32, DType::F16, DType::BF16, DType::U8, DType::I8, DType::I32];
+
 /// The range that interpolated values are held within, if they are integers.
 pub fn integer_bounds(dtype: DType) -> Option<[f32; 2]> {
     match dtype {
@@ -246,9 +249,8 @@ impl Resize {
         if old.contains(&0) && !shape.contains(&0) {
             return Err(bad_shape(0, old, format_args!("some elements, to make {shape:?} of")));
         }
-        if self.filter.is_some() && !shape.contains(&0) {
-            use DType::{BF16, F16, F32, I8, I32, U8};
-            inputs.input_among(0, &[F32, F16, BF16, U8, I8, I32])?;
+        if self.filter.is_some() {
+            inputs.input_among(0, INTERPOLATED)?;
         }
         Ok((axes, shape))
     }
@@ -321,6 +323,7 @@ impl Op for Resize {
     }
 
     fn deduce(&self, cx: &FactContext<'_>) -> Deduced {
+        self.filter.map_or(Ok(()), |_| cx.require_among(0, INTERPOLATED))?;
         cx.set_type(0, cx.dtype(0));
         let mut axes = cx.all_axes(0)?;
         cx.set_axes(0, axes.iter().map(|_| cx.computed()).collect::<Axes>())?;
