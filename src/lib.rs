@@ -58,6 +58,7 @@ mod file;
 mod graph;
 mod health;
 mod info;
+mod input_rule;
 mod limits;
 mod load;
 #[cfg(doctest)]
@@ -101,9 +102,11 @@ pub use ringmail_actors::{CancelToken, HeldBlobs, Observer, OpStart, OpStop, Pri
 pub use ringmail_cluster::WorkerUsage;
 pub use ringmail_cuda::CudaLibrary;
 pub use ringmail_devices::queue::{DevicePtr, KernelArg, KernelCall};
-pub use ringmail_devices::{Corruption, DType, Device, Element, ErrorKind, ParseError, Tensor, TensorError, Value};
+pub use ringmail_devices::{
+    Corruption, DType, Device, Element, ErrorKind, Map, ParseError, Tensor, TensorError, Value,
+};
+pub use ringmail_graph::{Dimension, NetType, Precision, ValueKind};
 pub use ringmail_graph::import::Origin;
-pub use ringmail_graph::{Dimension, NetType, Precision};
 use ringmail_ops::nearest_hint;
 pub use ringmail_ops::{
     Arg, ArgKind, Args, GpuContext, Inputs, Op, OpContext, OpError, OpResult, OpSpec, Schema, ShapeContext,

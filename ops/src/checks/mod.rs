@@ -1,6 +1,7 @@
 //! Checks of arguments and inputs that many ops share.
 
 pub(crate) mod lists;
+pub(crate) mod tables;
 
 use std::fmt::Display;
 
@@ -19,6 +20,12 @@ pub(crate) fn bad_arg(name: &str, value: impl Display, expected: impl Display) -
 /// The error for an input of the wrong shape.
 pub(crate) fn bad_shape(index: usize, shape: &[usize], expected: impl Display) -> OpError {
     OpError::input(index, format!("is {shape:?}, expected {expected}"))
+}
+
+/// The error for an input whose type is none of `dtypes`.
+pub(crate) fn not_among(index: usize, dtype: DType, dtypes: &[DType]) -> OpError {
+    let names: Vec<_> = dtypes.iter().map(|dtype| dtype.name()).collect();
+    OpError::input(index, format!("is {dtype}, expected {}", names.join(" or ")))
 }
 
 /// An integer argument that must be at least `least`.
@@ -154,8 +161,7 @@ impl Inputs<'_> {
         if dtypes.contains(&tensor.dtype()) {
             return Ok(tensor);
         }
-        let names: Vec<_> = dtypes.iter().map(|dtype| dtype.name()).collect();
-        Err(OpError::input(index, format!("is {}, expected {}", tensor.dtype(), names.join(" or "))))
+        Err(not_among(index, tensor.dtype(), dtypes))
     }
 
     /// An input of exactly this type and shape.

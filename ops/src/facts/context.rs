@@ -10,6 +10,7 @@ use super::fact::{Dims, Fact, SMALL_LEN};
 use super::symbols::{Dim, Symbols};
 use crate::OpError;
 use crate::cpu::elementwise::wide::Class;
+use crate::traits::PlainPath;
 
 /// Why a rule has stopped. What it has set by then still holds.
 #[derive(Debug)]
@@ -98,6 +99,19 @@ impl FactContext<'_> {
         }
     }
 
+    /// Refuses an input that is known to have none of these types.
+    pub(crate) fn require_among(&self, index: usize, dtypes: &[DType]) -> Deduced {
+        match self.dtype(index) {
+            Some(own) if !dtypes.contains(&own) => Err(crate::checks::not_among(index, own, dtypes).into()),
+            _ => Ok(()),
+        }
+    }
+
+    /// All that an op on float32 says if it leaves the rest to its shape rule.
+    pub(crate) fn only_floats(&self) -> Deduced {
+        self.require_type(0, DType::F32).and(Err(Doubt::NoRule))
+    }
+
     /// The type of an input, which must be of this class.
     pub(crate) fn require_class(&self, index: usize, class: Class) -> Deduced<Option<DType>> {
         match self.dtype(index) {
@@ -116,6 +130,17 @@ impl FactContext<'_> {
     pub(crate) fn floats(&self, indexes: std::ops::Range<usize>) -> Deduced {
         (0..self.output_count()).for_each(|index| self.set_type(index, Some(DType::F32)));
         indexes.into_iter().try_for_each(|index| self.require_type(index, DType::F32).map(drop))
+    }
+
+    /// As [`floats`](Self::floats), for an op that takes the types of its plain path too.
+    pub(crate) fn floats_or(&self, path: &PlainPath) -> Deduced {
+        let dtype = path.taken_for(|index| self.dtype(index));
+        if dtype.is_none() && path.inputs.clone().any(|index| self.dtype(index).is_some()) {
+            return self.floats(path.inputs.clone());
+        }
+        self.set_type(0, dtype);
+        (1..self.output_count()).for_each(|index| self.set_type(index, Some(DType::F32)));
+        Ok(())
     }
 }
 
