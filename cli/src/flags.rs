@@ -24,6 +24,9 @@ pub enum Command {
     /// Generate text with a decoder
     #[cfg(feature = "generate")]
     Generate(GenerateFlags),
+    /// Serve models to Triton's, KServe's and OpenAI's clients
+    #[cfg(feature = "serve")]
+    Serve(crate::serve::ServeFlags),
     /// Say why a traced run took the time it did
     Report(ReportFlags),
     /// Run ops for clients on other hosts

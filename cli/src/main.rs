@@ -13,6 +13,8 @@ mod outputs;
 mod plan;
 mod report;
 mod run;
+#[cfg(feature = "serve")]
+mod serve;
 mod summary;
 mod terminal;
 mod trace;
@@ -42,6 +44,8 @@ fn execute(command: Command) -> Outcome {
         Command::Bench(flags) => bench::bench(&flags, out),
         #[cfg(feature = "generate")]
         Command::Generate(flags) => generate::generate(&flags, out),
+        #[cfg(feature = "serve")]
+        Command::Serve(flags) => serve::serve(&flags, out),
         Command::Report(flags) => report::report(&flags, out),
         Command::Worker(flags) => worker::worker(&flags, out),
         Command::Ops(flags) => list::ops(&flags, out),

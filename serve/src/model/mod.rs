@@ -1,0 +1,151 @@
+//! One loaded version of a model. Nothing here knows a protocol.
+
+mod encoder;
+mod folder;
+mod options;
+mod padding;
+mod pooling;
+mod signature;
+mod tokenizer;
+
+use std::path::Path;
+use std::time::{Duration, SystemTime};
+
+pub(crate) use encoder::Encoder;
+use folder::Files;
+use padding::Padding;
+pub(crate) use padding::floats;
+use ringmail::{Engine, Net};
+use ringmail_generate::{Folder, Generator};
+pub(crate) use signature::{Port, Signature};
+pub(crate) use tokenizer::{Cut, Tokens};
+
+use crate::compute::apart;
+use crate::error::{Result, invalid};
+use crate::settings::ModelSettings;
+
+pub(crate) struct Model {
+    pub net: Net,
+    pub signature: Signature,
+    /// The most rows that requests are gathered into, if they are.
+    pub max_batch: Option<usize>,
+    pub text: Text,
+    pub loaded: SystemTime,
+}
+
+/// What a model can do with text.
+pub(crate) enum Text {
+    Encoder(Box<Encoder>),
+    Decoder(Decoder),
+    /// Nothing, for this reason.
+    None(String),
+}
+
+#[derive(Clone)]
+pub(crate) struct Decoder {
+    pub generator: Generator,
+    pub folder: Folder,
+}
+
+impl Model {
+    pub async fn load(engine: &Engine, name: &str, path: &Path, settings: &ModelSettings) -> Result<Model> {
+        let (path, file) = (path.to_owned(), settings.file.clone());
+        let files = apart(move || Files::find(&path, file.as_deref())).await?;
+        if let Some(folder) = files.folder.clone().filter(|_| settings.state.is_empty())
+            && is_decoder(engine, &files.model).await?
+        {
+            let file = std::path::absolute(&files.model).map_err(invalid)?;
+            let folder = apart(move || Ok(Folder::open(folder)?.with_model(file))).await?;
+            let generator = Generator::load_with(engine, &folder, |load| options::decoder(engine, load, settings));
+            let generator = generator.await?;
+            let (net, text) = (generator.net().clone(), Text::Decoder(Decoder { generator, folder }));
+            return Ok(Model {
+                net,
+                signature: Signature::of_decoder(),
+                max_batch: None,
+                text,
+                loaded: SystemTime::now(),
+            });
+        }
+
+        let mut model = Model::of_tensors(engine, name, &files.model, settings, true).await?;
+        if let Some(padding) = Padding::of(&model.signature).filter(|_| model.max_batch.is_some())
+            && !padding.is_harmless(&model.net, &model.signature).await
+        {
+            tracing::info!(model = name, "padding changes its answers, so only requests of one length share a run");
+            drop(model);
+            model = Model::of_tensors(engine, name, &files.model, settings, false).await?;
+        }
+        if let Some(folder) = files.folder {
+            let (signature, settings) = (model.signature.clone(), settings.clone());
+            model.text = match Encoder::misfit(&folder, &signature) {
+                Some(why) => Text::None(why),
+                None => Text::Encoder(Box::new(apart(move || Encoder::read(&folder, &signature, &settings)).await?)),
+            };
+        }
+        Ok(model)
+    }
+
+    async fn of_tensors(
+        engine: &Engine,
+        name: &str,
+        file: &Path,
+        settings: &ModelSettings,
+        may_pad: bool,
+    ) -> Result<Model> {
+        let mut graph = engine.open(file).await?.with_name(name);
+        if let Some(init) = &settings.init {
+            graph = graph.with_init(engine.open(init).await?);
+        }
+        let declared = Signature::declared(&graph);
+        let (load, max_batch) = options::tensors(engine, engine.load(graph), &declared, settings, may_pad)?;
+        let net = load.await?;
+        let signature = match settings.state.is_empty() {
+            true => declared.narrowed(net.input_names(), net.output_names()),
+            false => {
+                let session = net.session()?;
+                declared.narrowed(session.input_names(), session.output_names())
+            }
+        };
+        let text = Text::None("it was named by its file, and not by a folder with a tokenizer.json".into());
+        Ok(Model { net, signature, max_batch, text, loaded: SystemTime::now() })
+    }
+
+    /// Why it cannot run, if it cannot.
+    pub fn trouble(&self, engine: &Engine) -> Option<String> {
+        let plan = self.net.plan();
+        let devices = engine.devices();
+        let mut used = devices.iter().filter(|info| plan.summary().iter().any(|part| part.device == info.device()));
+        used.find_map(|info| Some(format!("{} was lost: {}", info.device(), info.why_lost()?)))
+    }
+
+    pub fn encoder(&self) -> Result<&Encoder> {
+        match &self.text {
+            Text::Encoder(encoder) => Ok(encoder),
+            Text::Decoder(_) => Err(invalid("this model generates text, and neither embeds nor ranks it")),
+            Text::None(why) => Err(invalid(format_args!("this model takes no text, as {why}"))),
+        }
+    }
+
+    pub fn decoder(&self) -> Result<&Decoder> {
+        match &self.text {
+            Text::Decoder(decoder) => Ok(decoder),
+            _ => Err(invalid(
+                "this model cannot generate text; that needs the folder of a decoder, exported with its past",
+            )),
+        }
+    }
+
+    /// When it was loaded, since 1970.
+    pub fn created(&self) -> Duration {
+        self.loaded.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default()
+    }
+}
+
+async fn is_decoder(engine: &Engine, file: &Path) -> Result<bool> {
+    let info = engine.inspect(file).await?;
+    let has_input = |start: &str| info.inputs().any(|input| input.name().starts_with(start));
+    Ok(has_input("past_key_values.")
+        && !has_input("encoder_")
+        && info.outputs().any(|output| output.name() == "logits"))
+}

@@ -1,0 +1,83 @@
+//! Where a model runs and how it is batched, so that it is quick with no tuning.
+
+use std::time::Duration;
+
+use ringmail::{Batching, Device, Engine, Load, State};
+
+use super::padding::Padding;
+use super::signature::{Port, Signature};
+use crate::compute::cores;
+use crate::error::{Result, invalid};
+use crate::settings::{Count, ModelSettings, StateSettings};
+
+/// Batching allows an input with no rows this many numbers.
+const MOST_SHARED: usize = 64;
+/// One run computes while the next is copied in.
+const RUNS_ON_A_GPU: usize = 2;
+
+/// Chooses the devices, and says how many runs at once keep them busy.
+fn place(engine: &Engine, load: Load, settings: &ModelSettings) -> (Load, usize) {
+    let healthy = engine.devices().into_iter().filter(|info| info.is_healthy());
+    let gpu = healthy.map(|info| info.device()).find(|device| device.gpu_index().is_some());
+    let device = settings.place.or(gpu).unwrap_or(Device::CPU);
+    let runs = if device.gpu_index().is_some() { RUNS_ON_A_GPU } else { cores() };
+    (settings.precision.into_iter().fold(load.place(device), Load::precision), runs)
+}
+
+pub(super) fn decoder(engine: &Engine, load: Load, settings: &ModelSettings) -> Load {
+    let (load, _) = place(engine, load.pages(settings.pages_mb.mb()), settings);
+    settings.max_runs.map(Count::get).into_iter().fold(load, Load::max_runs)
+}
+
+/// Also gives the most rows of a batch, if there are to be batches.
+pub(super) fn tensors(
+    engine: &Engine,
+    load: Load,
+    declared: &Signature,
+    settings: &ModelSettings,
+    may_pad: bool,
+) -> Result<(Load, Option<usize>)> {
+    let (mut load, runs) = place(engine, load, settings);
+    // Requests beyond these wait, and that is when batches fill. So a lone request waits for nobody.
+    load = load.max_runs(settings.max_runs.map_or(runs, Count::get));
+    for state in &settings.state {
+        load = load.session_state(pair(state, declared)?);
+    }
+    Ok(match batching(declared, settings, may_pad) {
+        Some(batching) => (load.batching(batching), Some(settings.max_batch.get())),
+        None => (load, None),
+    })
+}
+
+fn pair(state: &StateSettings, declared: &Signature) -> Result<State> {
+    let StateSettings { input, output, append_axis, set_once, .. } = state;
+    let pair = match (*append_axis, set_once) {
+        (None, false) => State::replaced(output, input),
+        (Some(axis), false) => State::appended(output, input, axis),
+        (None, true) => State::set_once(output, input),
+        (Some(_), true) => return Err(invalid(format_args!("the state `{input}` has both append_axis and set_once"))),
+    };
+    let first_free =
+        |port: &Port| (0..port.rank()?).find(|&axis| port.free(axis).is_some() && Some(axis) != *append_axis);
+    let row_axis = state.row_axis.or_else(|| first_free(declared.input(input)?));
+    Ok(row_axis.into_iter().fold(pair, State::row_axis))
+}
+
+/// The engine proves whether rows stay apart. But it refuses a request whose inputs do not have equally many, so only
+/// a model that declares them so is batched.
+fn batching(declared: &Signature, settings: &ModelSettings, may_pad: bool) -> Option<Batching> {
+    let is_state = |port: &Port| settings.state.iter().any(|state| state.input == port.name);
+    let is_shared = |port: &Port| port.fixed_len().is_some_and(|len| len <= MOST_SHARED);
+    let with_rows = declared.inputs.iter().filter(|port| !is_state(port) && !is_shared(port));
+    let rows: Vec<&str> = with_rows.map(|port| port.free(0)).collect::<Option<_>>()?;
+    let (first, others) = rows.split_first()?;
+    let is_named = first.chars().any(char::is_alphabetic);
+    if settings.max_batch.get() == 1 || !others.iter().all(|name| is_named && name == first) {
+        return None;
+    }
+    let batching = Batching::new(settings.max_batch.get(), Duration::from_micros(settings.max_delay_us.into()));
+    Some(match Padding::of(declared).filter(|_| may_pad && settings.state.is_empty()) {
+        Some(padding) => padding.apply(batching, declared),
+        None => batching,
+    })
+}
