@@ -260,3 +260,19 @@ impl http_body::Body for Watched {
         self.body.size_hint()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_address_beyond_loopback_needs_a_key_or_the_owners_word() {
+        let check = |address: &str, settings: &Settings| check_address(address.parse().unwrap(), settings).is_ok();
+        let plain = Settings::default();
+        assert!(["127.0.0.1:1", "127.0.0.2:1", "[::1]:1"].iter().all(|address| check(address, &plain)));
+        for address in ["0.0.0.0:1", "[::]:1", "192.0.2.1:1"] {
+            assert!(!check(address, &plain));
+            assert!(check(address, &plain.clone().api_key("a")) && check(address, &plain.clone().insecure(true)));
+        }
+    }
+}

@@ -61,10 +61,10 @@ fn gauge(mut encoder: MetricEncoder<'_>, value: usize) -> fmt::Result {
 }
 
 fn latencies(mut encoder: MetricEncoder<'_>, stats: Stats) -> fmt::Result {
-    // The engine's buckets are running totals, and the encoder adds them up itself. It takes the largest float for infinity.
+    // The engine's buckets are running totals, and the encoder adds them up itself.
     let totals = stats.latency_buckets().map(|(bound, total)| (bound.as_secs_f64(), total));
     let (mut buckets, mut count) = (Vec::new(), 0);
-    for (bound, total) in totals.chain([(f64::MAX, stats.succeeded())]) {
+    for (bound, total) in totals.chain([(f64::INFINITY, stats.succeeded())]) {
         buckets.push((bound, total.saturating_sub(count)));
         count = count.max(total);
     }

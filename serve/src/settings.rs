@@ -252,3 +252,18 @@ impl FromStr for Settings {
         toml::from_str(text).map_err(invalid)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_file_in_configs_has_the_defaults() {
+        let settings = Settings::open(concat!(env!("CARGO_MANIFEST_DIR"), "/../configs/serve.toml")).unwrap();
+        assert_eq!(settings.limits, Limits::default());
+        for model in settings.models.into_values() {
+            let own = ModelSettings { path: None, pooling: None, normalize: None, state: Vec::new(), ..model };
+            assert_eq!(own, ModelSettings::default());
+        }
+    }
+}

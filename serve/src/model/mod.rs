@@ -15,7 +15,7 @@ pub(crate) use encoder::Encoder;
 use folder::Files;
 use padding::Padding;
 pub(crate) use padding::floats;
-use ringmail::{Engine, Net};
+use ringmail::{Engine, Graph, Net};
 use ringmail_generate::{Folder, Generator};
 pub(crate) use signature::{Port, Signature};
 pub(crate) use tokenizer::{Cut, Tokens};
@@ -68,14 +68,7 @@ impl Model {
             });
         }
 
-        let mut model = Model::of_tensors(engine, name, &files.model, settings, true).await?;
-        if let Some(padding) = Padding::of(&model.signature).filter(|_| model.max_batch.is_some())
-            && !padding.is_harmless(&model.net, &model.signature).await
-        {
-            tracing::info!(model = name, "padding changes its answers, so only requests of one length share a run");
-            drop(model);
-            model = Model::of_tensors(engine, name, &files.model, settings, false).await?;
-        }
+        let mut model = Model::of_tensors(engine, name, &files.model, settings).await?;
         if let Some(folder) = files.folder {
             let (signature, settings) = (model.signature.clone(), settings.clone());
             model.text = match Encoder::misfit(&folder, &signature) {
@@ -86,27 +79,29 @@ impl Model {
         Ok(model)
     }
 
-    async fn of_tensors(
-        engine: &Engine,
-        name: &str,
-        file: &Path,
-        settings: &ModelSettings,
-        may_pad: bool,
-    ) -> Result<Model> {
-        let mut graph = engine.open(file).await?.with_name(name);
-        if let Some(init) = &settings.init {
-            graph = graph.with_init(engine.open(init).await?);
-        }
-        let declared = Signature::declared(&graph);
-        let (load, max_batch) = options::tensors(engine, engine.load(graph), &declared, settings, may_pad)?;
-        let net = load.await?;
-        let signature = match settings.state.is_empty() {
-            true => declared.narrowed(net.input_names(), net.output_names()),
-            false => {
-                let session = net.session()?;
-                declared.narrowed(session.input_names(), session.output_names())
-            }
+    async fn of_tensors(engine: &Engine, name: &str, file: &Path, settings: &ModelSettings) -> Result<Model> {
+        let open = async || -> Result<Graph> {
+            let graph = engine.open(file).await?.with_name(name);
+            Ok(if let Some(init) = &settings.init { graph.with_init(engine.open(init).await?) } else { graph })
         };
+        let mut graph = open().await?;
+        let declared = Signature::declared(&graph);
+        let batching = options::batching(&declared, settings);
+        let max_batch = batching.as_ref().map(|_| settings.max_batch.get());
+        let load = |graph, batching| options::tensors(engine, engine.load(graph), &declared, settings, batching);
+        let net = 'loaded: {
+            if let Some((batching, padding)) = batching.clone().zip(Padding::of(&declared)) {
+                match load(graph, Some(padding.apply(batching, &declared)))?.await {
+                    Ok(net) if padding.is_harmless(&net, &declared).await => break 'loaded net,
+                    _ => {
+                        tracing::info!(model = name, "it cannot be padded, so only requests of one length share a run")
+                    }
+                }
+                graph = open().await?;
+            }
+            load(graph, batching)?.await?
+        };
+        let signature = declared.of_net(&net, &settings.state);
         let text = Text::None("it was named by its file, and not by a folder with a tokenizer.json".into());
         Ok(Model { net, signature, max_batch, text, loaded: SystemTime::now() })
     }

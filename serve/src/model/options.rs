@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use ringmail::{Batching, Device, Engine, Load, State};
 
-use super::padding::Padding;
 use super::signature::{Port, Signature};
 use crate::compute::cores;
 use crate::error::{Result, invalid};
@@ -29,24 +28,20 @@ pub(super) fn decoder(engine: &Engine, load: Load, settings: &ModelSettings) -> 
     settings.max_runs.map(Count::get).into_iter().fold(load, Load::max_runs)
 }
 
-/// Also gives the most rows of a batch, if there are to be batches.
 pub(super) fn tensors(
     engine: &Engine,
     load: Load,
     declared: &Signature,
     settings: &ModelSettings,
-    may_pad: bool,
-) -> Result<(Load, Option<usize>)> {
+    batching: Option<Batching>,
+) -> Result<Load> {
     let (mut load, runs) = place(engine, load, settings);
     // Requests beyond these wait, and that is when batches fill. So a lone request waits for nobody.
     load = load.max_runs(settings.max_runs.map_or(runs, Count::get));
     for state in &settings.state {
         load = load.session_state(pair(state, declared)?);
     }
-    Ok(match batching(declared, settings, may_pad) {
-        Some(batching) => (load.batching(batching), Some(settings.max_batch.get())),
-        None => (load, None),
-    })
+    Ok(batching.into_iter().fold(load, Load::batching))
 }
 
 fn pair(state: &StateSettings, declared: &Signature) -> Result<State> {
@@ -65,7 +60,7 @@ fn pair(state: &StateSettings, declared: &Signature) -> Result<State> {
 
 /// The engine proves whether rows stay apart. But it refuses a request whose inputs do not have equally many, so only
 /// a model that declares them so is batched.
-fn batching(declared: &Signature, settings: &ModelSettings, may_pad: bool) -> Option<Batching> {
+pub(super) fn batching(declared: &Signature, settings: &ModelSettings) -> Option<Batching> {
     let is_state = |port: &Port| settings.state.iter().any(|state| state.input == port.name);
     let is_shared = |port: &Port| port.fixed_len().is_some_and(|len| len <= MOST_SHARED);
     let with_rows = declared.inputs.iter().filter(|port| !is_state(port) && !is_shared(port));
@@ -75,9 +70,5 @@ fn batching(declared: &Signature, settings: &ModelSettings, may_pad: bool) -> Op
     if settings.max_batch.get() == 1 || !others.iter().all(|name| is_named && name == first) {
         return None;
     }
-    let batching = Batching::new(settings.max_batch.get(), Duration::from_micros(settings.max_delay_us.into()));
-    Some(match Padding::of(declared).filter(|_| may_pad && settings.state.is_empty()) {
-        Some(padding) => padding.apply(batching, declared),
-        None => batching,
-    })
+    Some(Batching::new(settings.max_batch.get(), Duration::from_micros(settings.max_delay_us.into())))
 }

@@ -1,6 +1,8 @@
 //! What a model takes and gives.
 
-use ringmail::{BlobInfo, DType, Dimension, Graph};
+use ringmail::{BlobInfo, DType, Dimension, Graph, Net};
+
+use crate::settings::StateSettings;
 
 /// An input or an output. A file need not declare its type or its shape.
 #[derive(Clone, Debug)]
@@ -56,18 +58,26 @@ impl Signature {
         Signature { inputs: vec![text("text_input")], outputs: vec![text("text_output")] }
     }
 
-    /// The ports that a run really has, which leaves out weights and state.
-    pub(super) fn narrowed<'a>(
-        &self,
-        inputs: impl Iterator<Item = &'a str>,
-        outputs: impl Iterator<Item = &'a str>,
-    ) -> Signature {
-        let port = |known: Option<&Port>, name: &str| {
-            known.cloned().unwrap_or_else(|| Port { name: name.into(), dtype: None, shape: None })
-        };
+    /// The ports that a client deals with, in the file's order. That leaves out weights and state, and adds any that the
+    /// file has not declared. An input that the net never reads is still taken.
+    pub(super) fn of_net(self, net: &Net, state: &[StateSettings]) -> Signature {
+        fn ports<'a>(
+            mut ports: Vec<Port>,
+            names: impl Iterator<Item = &'a str>,
+            keep: impl Fn(&String) -> bool,
+        ) -> Vec<Port> {
+            let undeclared: Vec<_> = names.filter(|name| ports.iter().all(|port| port.name != *name)).collect();
+            ports.extend(undeclared.into_iter().map(|name| Port { name: name.into(), dtype: None, shape: None }));
+            ports.retain(|port| keep(&port.name));
+            ports
+        }
+        let weights = net.workspace().names();
+        let is_given = |name: &String| net.input_names().any(|input| input == name) || !weights.contains(name);
         Signature {
-            inputs: inputs.map(|name| port(self.input(name), name)).collect(),
-            outputs: outputs.map(|name| port(self.output(name), name)).collect(),
+            inputs: ports(self.inputs, net.input_names(), |name| {
+                is_given(name) && state.iter().all(|it| it.input != *name)
+            }),
+            outputs: ports(self.outputs, net.output_names(), |name| state.iter().all(|it| it.output != *name)),
         }
     }
 

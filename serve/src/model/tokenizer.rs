@@ -80,6 +80,7 @@ impl Tokenizer {
             (first, second) = tokenizers::truncate_encodings(first, second, &params).map_err(failed)?;
             second.iter_mut().chain([&mut first]).for_each(|encoding| drop(encoding.take_overflowing()));
         }
+        second.iter_mut().for_each(|second| second.set_type_ids(vec![1; second.len()]));
         let all = self.inner.post_process(first, second, true).map_err(failed)?;
         self.fit(Tokens { ids: all.get_ids().into(), types: all.get_type_ids().into() }, Cut::Refuse)
     }
