@@ -57,7 +57,10 @@ def serve_peer(model: Path, tokenizer_file: Path, threads: int) -> None:
     np, ort, app = module("numpy"), module("onnxruntime"), module("fastapi").FastAPI()
     options = ort.SessionOptions()
     options.intra_op_num_threads = threads
-    session, tokenizer = ort.InferenceSession(model, options), module("tokenizers").Tokenizer.from_file(str(tokenizer_file))
+    session, tokenizer = (
+        ort.InferenceSession(model, options),
+        module("tokenizers").Tokenizer.from_file(str(tokenizer_file)),
+    )
 
     def embed(request: dict[str, str]) -> Any:
         encoding = tokenizer.encode(request["input"])
@@ -65,7 +68,10 @@ def serve_peer(model: Path, tokenizer_file: Path, threads: int) -> None:
         inputs = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
         mean = session.run(None, inputs)[0][0].mean(0)
         vector = base64.b64encode(mean / np.linalg.norm(mean)).decode()
-        return {"data": [{"object": "embedding", "index": 0, "embedding": vector}], "usage": {"prompt_tokens": ids.size}}
+        return {
+            "data": [{"object": "embedding", "index": 0, "embedding": vector}],
+            "usage": {"prompt_tokens": ids.size},
+        }
 
     app.post(ROUTE)(embed)
     listener = socket.create_server(("127.0.0.1", 0))
@@ -92,7 +98,9 @@ class Contender:
     """A process that embeds sentences: over HTTP, or else as lines of its standard input ask."""
 
     def __init__(self, stack: ExitStack, command: list[Any], is_server: bool = True) -> None:
-        self.process = stack.enter_context(subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True))
+        self.process = stack.enter_context(
+            subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        )
         stack.callback(self.process.kill)
         assert self.process.stdout
         self.port = int(self.process.stdout.readline().rsplit(":", 1)[1]) if is_server else 0
@@ -147,7 +155,9 @@ async def compare(contenders: dict[str, Contender], rounds: int, count: int) -> 
     alone = [[await contender.latencies(1, 32) for contender in (server, library)] for _ in range(3 * rounds)]
     served, run = ([min(times) for times in zip(*own)] for own in zip(*alone))
     extra = statistics.median(one - other for one, other in zip(served, run, strict=True))
-    print(f"one client: {extra * 1e6:.0f} us more than the run alone, which takes {statistics.median(run) * 1e6:.0f} us")
+    print(
+        f"one client: {extra * 1e6:.0f} us more than the run alone, which takes {statistics.median(run) * 1e6:.0f} us"
+    )
 
 
 async def overload(server: Contender, seconds: float) -> None:
@@ -172,7 +182,9 @@ async def overload(server: Contender, seconds: float) -> None:
                 await asyncio.sleep(dice.random() / 5)
                 return "vanished"
             wrong = b'{"inputs": [{"name": "input_ids", "datatype": "INT64", "shape": [4000000000, 9], "data": [1]}]}'
-            route, body = dice.choice([(ROUTE, body[:-5]), (ROUTE, b'{"input": 1.5}'), ("/v2/models/embed/infer", wrong)])
+            route, body = dice.choice(
+                [(ROUTE, body[:-5]), (ROUTE, b'{"input": 1.5}'), ("/v2/models/embed/infer", wrong)]
+            )
             status = (await connection.ask(route, body))[0]
             return f"rubbish {status}" if status in (400, 429) else "WRONG"
         finally:
@@ -193,7 +205,9 @@ async def overload(server: Contender, seconds: float) -> None:
                 resident.append(memory_mb(server.process.pid, "VmRSS"))
             await asyncio.sleep(0.01)
     elapsed = time.perf_counter() - start
-    print(f"capacity {capacity:.0f} requests/s; offered {sent / seconds:.0f}/s; served {endings['200'] / elapsed:.0f}/s")
+    print(
+        f"capacity {capacity:.0f} requests/s; offered {sent / seconds:.0f}/s; served {endings['200'] / elapsed:.0f}/s"
+    )
     print(f"endings: {dict(endings)}")
     print("p99:", ", ".join(f"{percentile(own, 0.99) * 1e3:.0f} ms for {status}" for status, own in times.items()))
     print("resident MB at each tenth:", *(f"{size:.0f}" for size in resident))
@@ -227,7 +241,9 @@ def main() -> None:
         peer = [sys.executable, __file__, args.folder, "--peer"]
         contenders = {
             "ringmail serve": server,
-            "ringmail in process": Contender(stack, [args.built / "examples/in_process", model, tokenizer, sentences], False),
+            "ringmail in process": Contender(
+                stack, [args.built / "examples/in_process", model, tokenizer, sentences], False
+            ),
             "ONNX Runtime, default threads": Contender(stack, [*peer, "0"]),
             "ONNX Runtime, a thread a run": Contender(stack, [*peer, "1"]),
         }

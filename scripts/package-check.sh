@@ -46,7 +46,7 @@ cd "$scratch"
 unpacked=$scratch/ringmail-$version
 mkdir .cargo
 echo "[patch.crates-io]" >.cargo/config.toml
-for name in ringmail{,-actors,-cli,-cluster,-cuda,-devices,-generate,-graph,-ops,-trace}; do
+for name in ringmail{,-actors,-cli,-cluster,-cuda,-devices,-generate,-graph,-ops,-serve,-trace}; do
   tar xzf "$CARGO_TARGET_DIR/package/$name-$version.crate"
   ls "$name-$version"/{LICENSE-APACHE,LICENSE-MIT,README.md} >/dev/null
   # The unpacked crates stand in for a registry.

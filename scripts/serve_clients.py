@@ -203,7 +203,10 @@ def check_openai(address: str, models: Models, text: str, chat_text: str) -> Non
 
     greedy = {"model": "chat", "max_tokens": 6, "temperature": 0}
     assert client.completions.create(prompt=PROMPT, **greedy).choices[0].text == text
-    assert "".join(part.choices[0].text for part in client.completions.create(prompt=PROMPT, stream=True, **greedy)) == text
+    assert (
+        "".join(part.choices[0].text for part in client.completions.create(prompt=PROMPT, stream=True, **greedy))
+        == text
+    )
     messages = [{"role": "user", "content": PROMPT}]
     whole = client.chat.completions.create(messages=messages, **greedy)
     with client.chat.completions.stream(messages=messages, stream_options={"include_usage": True}, **greedy) as stream:
@@ -211,7 +214,9 @@ def check_openai(address: str, models: Models, text: str, chat_text: str) -> Non
     for answer in (whole, streamed):
         assert (answer.choices[0].message.role, answer.choices[0].message.content) == ("assistant", chat_text)
     assert whole.usage == streamed.usage and 1 <= whole.usage.completion_tokens <= 6
-    refused(lambda: client.chat.completions.create(messages=messages, frequency_penalty=1, **greedy), "frequency_penalty")
+    refused(
+        lambda: client.chat.completions.create(messages=messages, frequency_penalty=1, **greedy), "frequency_penalty"
+    )
 
 
 def check_metrics(address: str) -> None:
@@ -222,12 +227,22 @@ def check_metrics(address: str) -> None:
 
 def check_all(binary: str, models: Models) -> None:
     named = {"embed": models.encoder, "image": models.image, "vad": models.vad, "chat": models.decoder}
-    command = [binary, "serve", "--listen", "127.0.0.1:0", "--settings", str(ROOT / "configs/serve.toml"), "--load-by-request"]
+    command = [
+        binary,
+        "serve",
+        "--listen",
+        "127.0.0.1:0",
+        "--settings",
+        str(ROOT / "configs/serve.toml"),
+        "--load-by-request",
+    ]
     command += [f"{name}={path}" for name, path in named.items()]
     texts = json.dumps([greedy_text(binary, models), greedy_text(binary, models, "--chat")])
     # The clients would otherwise send even loopback's requests to a proxy.
     environment = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env={**environment, "RINGMAIL_API_KEY": KEY}) as server:
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, text=True, env={**environment, "RINGMAIL_API_KEY": KEY}
+    ) as server:
         try:
             assert server.stdout
             ready, address = server.stdout.readline().split()
@@ -254,7 +269,8 @@ def main() -> None:
     models = Models(args.encoder, args.image, args.vad, args.decoder)
     if not args.client:
         return check_all(args.binary, models)
-    client, address, (text, chat_text) = *args.client[:2], json.loads(args.client[2])
+    client, address, texts = args.client
+    text, chat_text = json.loads(texts)
     if client == "kserve":
         asyncio.run(check_kserve(address, models, text))
     elif client == "openai":

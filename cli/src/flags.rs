@@ -26,7 +26,7 @@ pub enum Command {
     Generate(GenerateFlags),
     /// Serve models to Triton's, KServe's and OpenAI's clients
     #[cfg(feature = "serve")]
-    Serve(crate::serve::ServeFlags),
+    Serve(ServeFlags),
     /// Say why a traced run took the time it did
     Report(ReportFlags),
     /// Run ops for clients on other hosts
@@ -244,6 +244,28 @@ pub struct GenerateFlags {
     pub engine: EngineFlags,
 }
 
+#[cfg(feature = "serve")]
+#[derive(Args)]
+pub struct ServeFlags {
+    /// A model's name, and its file or folder
+    #[arg(value_name = "NAME=PATH", value_parser = named_path)]
+    pub models: Vec<(String, PathBuf)>,
+    /// Where to listen, for HTTP and gRPC alike; port 0 takes a free one. Beyond loopback it needs an API key or --insecure
+    #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:8000")]
+    pub listen: String,
+    /// The settings of the server and of each model: keys, TLS, limits, pooling and state
+    #[arg(long, value_name = "FILE.toml")]
+    pub settings: Option<PathBuf>,
+    /// A key that clients must send; repeatable. RINGMAIL_API_KEY gives one that others on this machine cannot see
+    #[arg(long, value_name = "KEY")]
+    pub api_key: Vec<String>,
+    /// Let clients load and unload the models that are named here or in the settings
+    #[arg(long)]
+    pub load_by_request: bool,
+    #[command(flatten)]
+    pub engine: EngineFlags,
+}
+
 #[derive(Args)]
 pub struct ReportFlags {
     /// A trace that ringmail wrote
@@ -304,6 +326,12 @@ fn count<T: TryFrom<u64>>(text: &str) -> Result<T, &'static str> {
 fn host(text: &str) -> Result<(String, String), &'static str> {
     let (name, endpoint) = text.split_once('=').ok_or("expected NAME=ENDPOINT, such as tower=tcp/127.0.0.1:7447")?;
     Ok((name.into(), endpoint.into()))
+}
+
+#[cfg(feature = "serve")]
+fn named_path(text: &str) -> Result<(String, PathBuf), &'static str> {
+    let (name, path) = text.split_once('=').ok_or("expected NAME=PATH, such as embed=all-MiniLM-L6-v2")?;
+    Ok((name.into(), path.into()))
 }
 
 fn dimension(text: &str) -> Result<(String, usize), &'static str> {

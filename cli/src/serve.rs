@@ -1,17 +1,12 @@
 //! `ringmail serve`.
 
-use std::ffi::OsString;
 use std::io::{self, Write};
-use std::path::PathBuf;
 
-use clap::Args;
-use clap::builder::{OsStringValueParser, TypedValueParser};
-use clap_lex::OsStrExt;
 use ringmail::Engine;
 use ringmail_serve::{Listener, Server, Settings};
 
 use crate::failure::{Outcome, failed, refused};
-use crate::flags::EngineFlags;
+use crate::flags::ServeFlags;
 use crate::load::engine_builder;
 use crate::terminal::Progress;
 
@@ -19,32 +14,6 @@ use crate::terminal::Progress;
 const KEY_VARIABLE: &str = "RINGMAIL_API_KEY";
 /// The engine's workers do the computing, so a few threads are enough for the connections.
 const CORES_FOR_EACH_THREAD: usize = 4;
-
-#[derive(Args)]
-pub struct ServeFlags {
-    /// A model's name, and its file or folder
-    #[arg(value_name = "NAME=PATH", value_parser = OsStringValueParser::new().try_map(named))]
-    models: Vec<(String, PathBuf)>,
-    /// Where to listen, for HTTP and gRPC alike; port 0 takes a free one. Beyond loopback it needs an API key or --insecure
-    #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:8000")]
-    listen: String,
-    /// The settings of the server and of each model: keys, TLS, limits, pooling and state
-    #[arg(long, value_name = "FILE.toml")]
-    settings: Option<PathBuf>,
-    /// A key that clients must send; repeatable. RINGMAIL_API_KEY gives one that others on this machine cannot see
-    #[arg(long, value_name = "KEY")]
-    api_key: Vec<String>,
-    /// Let clients load and unload the models that are named here or in the settings
-    #[arg(long)]
-    load_by_request: bool,
-    #[command(flatten)]
-    engine: EngineFlags,
-}
-
-fn named(text: OsString) -> Result<(String, PathBuf), &'static str> {
-    let parts = text.split_once("=").and_then(|(name, path)| Some((name.to_str()?.into(), path.into())));
-    parts.ok_or("expected NAME=PATH, such as embed=all-MiniLM-L6-v2")
-}
 
 fn settings(flags: &ServeFlags) -> Outcome<Settings> {
     let mut settings = flags.settings.as_ref().map_or(Ok(Settings::default()), Settings::open).map_err(refused)?;

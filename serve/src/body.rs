@@ -58,7 +58,7 @@ impl Drop for Charge {
     }
 }
 
-/// The most bytes of a body, and the setting that says so.
+/// The most bytes of a body, and what says so.
 #[derive(Clone, Copy)]
 pub(crate) struct Limit(pub usize, pub &'static str);
 
@@ -67,9 +67,7 @@ impl Limit {
         let Limit(most, setting) = self;
         match len <= most as u64 {
             true => Ok(()),
-            false => {
-                Err(Kind::TooLarge.error(format_args!("the body is over {most} bytes, which is limits.{setting}")))
-            }
+            false => Err(Kind::TooLarge.error(format_args!("the body is over {most} bytes, which is {setting}"))),
         }
     }
 }

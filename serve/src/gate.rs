@@ -26,7 +26,7 @@ use crate::shared::Shared;
 const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
 const LONGEST_ID: usize = 128;
 /// For the routes that need no key. None of them has a use for a body.
-const OPEN_LIMIT: Limit = Limit(1 << 10, "body_mb for a check of health");
+const OPEN_LIMIT: Limit = Limit(1 << 10, "the limit for a check of health");
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Api {
@@ -196,8 +196,8 @@ impl Gate {
         let limits = &self.server.settings.limits;
         match self.api {
             _ if self.access == Access::Open => OPEN_LIMIT,
-            Api::Inference | Api::Grpc => Limit(limits.body_mb.mb(), "body_mb"),
-            Api::OpenAi | Api::Rerank => Limit(limits.text_body_mb.mb(), "text_body_mb"),
+            Api::Inference | Api::Grpc => Limit(limits.body_mb.mb(), "limits.body_mb"),
+            Api::OpenAi | Api::Rerank => Limit(limits.text_body_mb.mb(), "limits.text_body_mb"),
         }
     }
 

@@ -7,7 +7,7 @@ use serde::Deserialize;
 
 use crate::compute::LIGHT_TEXT;
 use crate::entry::Ticket;
-use crate::error::{Error, Kind, Result};
+use crate::error::{Error, Kind, Result, invalid};
 use crate::gate::Call;
 use crate::parameters::{Parameters, bad};
 
@@ -105,7 +105,7 @@ pub(crate) async fn start(
         Prompt::Ids(ids) => Ok(ids),
         Prompt::Chat(messages) => decoder.folder.chat(&messages),
     };
-    let tokenize_all = move || Ok(prompts.into_iter().map(tokenize).collect::<Result<Vec<_>, _>>()?);
+    let tokenize_all = move || prompts.into_iter().map(tokenize).collect::<Result<Vec<_>, _>>().map_err(invalid);
     let prompts = call.server.compute.run(bytes <= LIGHT_TEXT, tokenize_all).await?;
 
     let options = share_within_scope(sampling.options.max_tokens(max_tokens), call);

@@ -47,7 +47,8 @@ fn the_page_of_ops_lists_what_there_is() {
 
 #[test]
 fn every_page_is_in_the_readme_and_has_its_examples_run() {
-    let (readme, doctests) = (read("README.md"), read("src/manual.rs") + &read("generate/src/lib.rs"));
+    let readme = read("README.md");
+    let doctests = ["src/manual.rs", "generate/src/lib.rs", "serve/src/lib.rs"].map(read).concat();
     for page in pages() {
         let name = page.file_name().unwrap().to_str().unwrap();
         assert!(readme.contains(&format!("(docs/{name})")), "README.md does not link to {name}");

@@ -15,6 +15,8 @@ mod page;
 mod placement;
 mod plan;
 mod run;
+#[cfg(feature = "serve")]
+mod serve;
 mod trace;
 
 const ADD: &str = "op { type: 'Add' input: ['x', 'w'] output: 'sum' } op { type: 'Relu' input: 'sum' output: 'y' }";

@@ -6,7 +6,7 @@ use std::path::Path;
 use ringmail::{Net, Outputs, Run};
 use serde_json::Value;
 
-use super::folder::read_json;
+use super::folder::{TOKENIZER, read_json};
 use super::padding::{IDS, feed, floats, takes_tokens};
 use super::pooling::Pooling;
 use super::signature::{Port, Signature};
@@ -14,7 +14,6 @@ use super::tokenizer::{Cut, Tokenizer, Tokens};
 use crate::error::{Result, invalid};
 use crate::settings::{Count, ModelSettings};
 
-const TOKENIZER: &str = "tokenizer.json";
 const SCORES: &str = "logits";
 /// For a folder that does not say.
 const USUAL_LENGTH: usize = 512;

@@ -7,6 +7,7 @@ use serde_json::Value;
 
 use crate::error::{Result, in_file, invalid};
 
+pub(super) const TOKENIZER: &str = "tokenizer.json";
 /// Where exporters leave a model.
 const MODEL_FILES: [&str; 4] =
     ["model.onnx", "onnx/model.onnx", "decoder_model_merged.onnx", "onnx/decoder_model_merged.onnx"];

@@ -12,7 +12,7 @@ use std::path::Path;
 use std::time::{Duration, SystemTime};
 
 pub(crate) use encoder::Encoder;
-use folder::Files;
+use folder::{Files, TOKENIZER};
 use padding::Padding;
 pub(crate) use padding::floats;
 use ringmail::{Engine, Graph, Net};
@@ -51,7 +51,8 @@ impl Model {
     pub async fn load(engine: &Engine, name: &str, path: &Path, settings: &ModelSettings) -> Result<Model> {
         let (path, file) = (path.to_owned(), settings.file.clone());
         let files = apart(move || Files::find(&path, file.as_deref())).await?;
-        if let Some(folder) = files.folder.clone().filter(|_| settings.state.is_empty())
+        if let Some(folder) =
+            files.folder.clone().filter(|folder| settings.state.is_empty() && folder.join(TOKENIZER).exists())
             && is_decoder(engine, &files.model).await?
         {
             let file = std::path::absolute(&files.model).map_err(invalid)?;
@@ -126,7 +127,7 @@ impl Model {
         match &self.text {
             Text::Decoder(decoder) => Ok(decoder),
             _ => Err(invalid(
-                "this model cannot generate text; that needs the folder of a decoder, exported with its past",
+                "this model cannot generate text; that needs the folder of a decoder, with its tokenizer, exported with its past",
             )),
         }
     }
