@@ -197,7 +197,7 @@ impl<'g, Times> Call<'g, Times> {
 
     fn check(&self, outputs: &[&str]) -> Result<(), String> {
         self.inputs.iter().try_for_each(|(name, _)| self.net.check_input_name(name)).map_err(|it| it.to_string())?;
-        if let Some(name) = self.net.input_names().find(|name| self.inputs.iter().all(|(given, _)| given != name)) {
+        if let Some(name) = self.net.needed_inputs().find(|name| self.inputs.iter().all(|(given, _)| given != name)) {
             return Err(format!("the input `{name}` is missing"));
         }
         match outputs.iter().find(|name| self.net.output_names().all(|known| known != **name)) {

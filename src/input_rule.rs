@@ -46,6 +46,10 @@ impl InputRule {
         }
     }
 
+    pub fn is_needed(&self) -> bool {
+        !self.has_default && !self.tensor_type.as_ref().is_some_and(|it| it.is_optional)
+    }
+
     /// What stands in for the input `name`: the workspace's blob, or an optional with no value.
     pub fn default(&self, name: &str, workspace: &Workspace) -> Option<Value> {
         let weight = self.has_default.then(|| workspace.value(name).ok()).flatten();

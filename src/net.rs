@@ -173,6 +173,11 @@ impl Net {
         self.0.batcher.as_ref().map_or(1, |batcher| batcher.max_rows())
     }
 
+    /// The inputs that a run cannot leave out.
+    pub(crate) fn needed_inputs(&self) -> impl Iterator<Item = &str> {
+        self.input_names().zip(&self.0.input_rules).filter(|(_, rule)| rule.is_needed()).map(|(name, _)| name)
+    }
+
     pub(crate) fn check_input_name(&self, name: &str) -> Result<()> {
         if self.0.inputs.contains_key(name) { Ok(()) } else { Err(self.unknown_input(name)) }
     }

@@ -95,8 +95,8 @@ pub fn load_with<T>(
     if let Some(workers) = flags.engine.workers {
         load = load.max_parallel_ops(workers);
     }
-    let with_examples =
-        |load: Load| inputs.iter().fold(load, |load, (name, tensor)| load.example_input(name, tensor.clone()));
+    let tensors = || inputs.iter().filter_map(|(name, value)| Some((name, value.as_tensor()?)));
+    let with_examples = |load: Load| tensors().fold(load, |load, (name, tensor)| load.example_input(name, tensor.clone()));
     load = match flags.place {
         Some(Place::On(device)) => load.place(device),
         Some(Place::Auto) => with_examples(load.place_auto()),
