@@ -105,8 +105,8 @@ pub use ringmail_devices::queue::{DevicePtr, KernelArg, KernelCall};
 pub use ringmail_devices::{
     Corruption, DType, Device, Element, ErrorKind, Map, ParseError, Tensor, TensorError, Value,
 };
-pub use ringmail_graph::{Dimension, NetType, Precision, ValueKind};
 pub use ringmail_graph::import::Origin;
+pub use ringmail_graph::{Dimension, NetType, Precision, ValueKind};
 use ringmail_ops::nearest_hint;
 pub use ringmail_ops::{
     Arg, ArgKind, Args, GpuContext, Inputs, Op, OpContext, OpError, OpResult, OpSpec, Schema, ShapeContext,

@@ -11,8 +11,8 @@ use ringmail_devices::{Failure, ValueInternals};
 
 use crate::batch::Batcher;
 use crate::graph::Declared;
-use crate::load::Site;
 use crate::input_rule::InputRule;
+use crate::load::Site;
 use crate::pairing::{Current, Pairing};
 use crate::{
     BoxFuture, CancelToken, CostProfile, Error, ErrorKind, Outputs, Plan, Priority, Result, Stats, Value, Workspace,
@@ -83,7 +83,17 @@ impl Net {
         let mut declared: HashMap<_, _> = declared.into_iter().map(|input| (input.name.clone(), input)).collect();
         let rule_of = |name: &str| InputRule::new(name, declared.remove(name), &plan.program.net);
         let input_rules = plan.inputs.iter().map(|port| &*port.name).map(rule_of).collect();
-        Net(Arc::new(Inner { loaded, batcher, pairing, workspace, inputs, input_rules, output_names, given_costs, sites }))
+        Net(Arc::new(Inner {
+            loaded,
+            batcher,
+            pairing,
+            workspace,
+            inputs,
+            input_rules,
+            output_names,
+            given_costs,
+            sites,
+        }))
     }
 
     /// Begins a run. Give it its inputs, then `.await` it or `.wait()`.

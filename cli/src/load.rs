@@ -96,7 +96,8 @@ pub fn load_with<T>(
         load = load.max_parallel_ops(workers);
     }
     let tensors = || inputs.iter().filter_map(|(name, value)| Some((name, value.as_tensor()?)));
-    let with_examples = |load: Load| tensors().fold(load, |load, (name, tensor)| load.example_input(name, tensor.clone()));
+    let with_examples =
+        |load: Load| tensors().fold(load, |load, (name, tensor)| load.example_input(name, tensor.clone()));
     load = match flags.place {
         Some(Place::On(device)) => load.place(device),
         Some(Place::Auto) => with_examples(load.place_auto()),

@@ -19,8 +19,8 @@ mod headroom;
 mod health;
 #[cfg(target_os = "linux")]
 mod huge_pages;
-mod lent;
 mod joined_rows;
+mod lent;
 mod map;
 mod memory;
 mod pages;

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use ort_sys::ONNXTensorElementDataType::{self as ElementType, *};
-use ringmail::{BlobInfo, DType, Dimension, Tensor, Value};
+use ringmail::{BlobInfo, DType, Dimension, Map, Tensor, Value, ValueKind};
 
 use crate::c;
 use crate::status::{Result, Status};
@@ -44,24 +44,43 @@ pub(crate) fn dims(shape: &[usize]) -> Vec<i64> {
 pub(crate) enum Data {
     Tensor(Tensor),
     Sequence(Vec<Data>),
-    /// Two vectors of one length.
-    Map {
-        keys: Tensor,
-        values: Tensor,
-    },
+    Map(Map),
+    /// An optional with no value.
+    Nothing,
 }
 
 impl Data {
     pub fn from_engine(value: Value) -> Result<Data> {
-        let unsupported = |value: Value| Status::unsupported(format!("outputs that hold {}", value.type_name()));
-        value.try_into_inner().map(Data::Tensor).map_err(unsupported)
+        if let Some(tensors) = value.get::<Vec<Tensor>>() {
+            Ok(Data::Sequence(tensors.iter().cloned().map(Data::Tensor).collect()))
+        } else if let Some(maps) = value.get::<Vec<Map>>() {
+            Ok(Data::Sequence(maps.iter().cloned().map(Data::Map).collect()))
+        } else if let Some(map) = value.get::<Map>() {
+            Ok(Data::Map(map.clone()))
+        } else if value.get::<()>().is_some() {
+            Ok(Data::Nothing)
+        } else {
+            let unsupported = |value: Value| Status::unsupported(format!("outputs that hold {}", value.type_name()));
+            value.try_into_inner().map(Data::Tensor).map_err(unsupported)
+        }
     }
 
     pub fn into_engine(self) -> Result<Value> {
-        match self {
-            Data::Tensor(tensor) => Ok(tensor.into()),
-            Data::Sequence(_) | Data::Map { .. } => Err(Status::unsupported("sequences and maps as inputs")),
+        let items = match self {
+            Data::Tensor(tensor) => return Ok(tensor.into()),
+            Data::Map(map) => return Ok(Value::new(map)),
+            Data::Nothing => return Ok(Value::new(())),
+            Data::Sequence(items) => items,
+        };
+        let (mut tensors, mut maps) = (Vec::new(), Vec::new());
+        for item in items {
+            match item {
+                Data::Tensor(tensor) if maps.is_empty() => tensors.push(tensor),
+                Data::Map(map) if tensors.is_empty() => maps.push(map),
+                _ => return Err(Status::invalid("a sequence must hold only tensors or only maps")),
+            }
         }
+        Ok(if maps.is_empty() { Value::new(tensors) } else { Value::new(maps) })
     }
 
     pub fn type_info(&self) -> TypeInfo {
@@ -71,11 +90,14 @@ impl Data {
                 let item = items.first().map_or(TypeInfo::Tensor(TensorInfo::unknown()), Data::type_info);
                 TypeInfo::Sequence(Box::new(item))
             }
-            Data::Map { keys, values } => {
-                TypeInfo::Map(MapInfo { key: element_type(keys.dtype()), value: element_type(values.dtype()) })
-            }
+            Data::Map(map) => map_type(map.keys().dtype(), map.values().dtype()),
+            Data::Nothing => TypeInfo::Optional(Box::new(TypeInfo::Tensor(TensorInfo::unknown()))),
         }
     }
+}
+
+fn map_type(keys: DType, values: DType) -> TypeInfo {
+    TypeInfo::Map(MapInfo { key: element_type(keys), value: element_type(values) })
 }
 
 /// `sizes` fixes free dimensions by their names.
@@ -87,5 +109,14 @@ pub(crate) fn declared_type(blob: BlobInfo<'_>, sizes: &HashMap<String, i64>) ->
     };
     let (dims, names) = blob.shape().unwrap_or_default().iter().map(dimension).unzip();
     let element = blob.dtype().map_or(ONNX_TENSOR_ELEMENT_DATA_TYPE_UNDEFINED, element_type);
-    TypeInfo::Tensor(TensorInfo { element, dims, names })
+    let tensor = TypeInfo::Tensor(TensorInfo { element, dims, names });
+    // `ort` panics at a map whose values have no type.
+    let map = |keys| map_type(keys, blob.dtype().unwrap_or(DType::F32));
+    let present = match blob.kind() {
+        ValueKind::Sequence => TypeInfo::Sequence(Box::new(tensor)),
+        ValueKind::Map { keys } => map(keys),
+        ValueKind::SequenceOfMaps { keys } => TypeInfo::Sequence(Box::new(map(keys))),
+        _ => tensor,
+    };
+    if blob.is_optional() { TypeInfo::Optional(Box::new(present)) } else { present }
 }

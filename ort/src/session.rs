@@ -26,13 +26,21 @@ pub(crate) struct Session {
     /// The model without its weights.
     pub graph: Graph,
     placing: Placing,
-    /// Nets for some of the outputs, each loaded when a run first lacks an input that only the others need.
-    heads: Mutex<HashMap<Vec<String>, Net>>,
+    /// Nets on the same weights, each loaded when a run first lacks an input or gives one that has a default.
+    variants: Mutex<HashMap<Variant, Net>>,
     sizes: HashMap<String, i64>,
     trace_prefix: Mutex<Option<PathBuf>>,
 }
 
 impl Handle<OrtSession> for Session {}
+
+#[derive(PartialEq, Eq, Hash)]
+struct Variant {
+    /// These are named only if some of them have defaults.
+    inputs: Option<Vec<String>>,
+    /// These are named only if an input is missing.
+    outputs: Option<Vec<String>>,
+}
 
 #[derive(Clone, Copy)]
 struct Placing {
@@ -67,23 +75,45 @@ impl Session {
         if trace_prefix.is_some() {
             engine.tracer().start(Sampling::every_run())?;
         }
-        Ok(Session { engine, net, graph, placing, heads: Mutex::default(), sizes, trace_prefix: trace_prefix.into() })
+        Ok(Session {
+            engine,
+            net,
+            graph,
+            placing,
+            variants: Mutex::default(),
+            sizes,
+            trace_prefix: trace_prefix.into(),
+        })
     }
 
     /// The net that makes these outputs from the inputs that are given.
     pub fn net_for(&self, is_given: impl Fn(&str) -> bool, outputs: &[String]) -> Result<Net> {
-        let is_wanted = |name: &str| outputs.iter().any(|wanted| wanted == name);
-        if self.net.input_names().all(is_given) || self.net.output_names().all(is_wanted) {
+        let (graph, is_wanted) = (&self.graph, |name: &str| outputs.iter().any(|wanted| wanted == name));
+        let is_head = graph.declared_inputs().any(|input| !input.is_optional() && !is_given(input.name()))
+            && !self.net.output_names().all(is_wanted);
+        let defaulted = || graph.defaulted_inputs().filter(|input| is_given(input.name()));
+        let has_defaulted = defaulted().next().is_some();
+        if !is_head && !has_defaulted {
             return Ok(self.net.clone());
         }
-        let wanted: Vec<_> = self.net.output_names().filter(|name| is_wanted(name)).map(String::from).collect();
-        let mut heads = self.heads.lock();
-        if let Some(head) = heads.get(&wanted) {
-            return Ok(head.clone());
+        let inputs = graph.declared_inputs().filter(|input| !is_head || is_given(input.name())).chain(defaulted());
+        let variant = Variant {
+            inputs: has_defaulted.then(|| inputs.map(|input| input.name().into()).collect()),
+            outputs: is_head
+                .then(|| self.net.output_names().filter(|name| is_wanted(name)).map(String::from).collect()),
+        };
+        let mut variants = self.variants.lock();
+        if let Some(net) = variants.get(&variant) {
+            return Ok(net.clone());
         }
-        let load = self.placing.load(&self.engine, self.graph.clone());
-        let head = load.workspace(self.net.workspace()).outputs(&wanted).wait()?;
-        Ok(heads.entry(wanted).or_insert(head).clone())
+        let load = self.placing.load(&self.engine, graph.clone()).workspace(self.net.workspace());
+        let net = variant.outputs.iter().fold(variant.inputs.iter().fold(load, Load::inputs), Load::outputs).wait()?;
+        Ok(variants.entry(variant).or_insert(net).clone())
+    }
+
+    fn defaulted(&self, index: usize) -> Result<BlobInfo<'_>> {
+        let missing = || Status::invalid(format!("there is no overridable initializer {index}"));
+        self.graph.defaulted_inputs().nth(index).ok_or_else(missing)
     }
 
     fn input(&self, index: usize) -> Result<BlobInfo<'_>> {
@@ -139,8 +169,16 @@ pub(crate) fn fill(api: &mut OrtApi) {
         fn SessionGetOutputCount(session: &'a Session, out: Out<'a, usize>) {
             out.set(session.graph.declared_outputs().len());
         }
-        fn SessionGetOverridableInitializerCount(_session: Ignored, out: Out<'a, usize>) {
-            out.set(0);
+        fn SessionGetOverridableInitializerCount(session: &'a Session, out: Out<'a, usize>) {
+            out.set(session.graph.defaulted_inputs().len());
+        }
+        fn SessionGetOverridableInitializerName(
+            session: &'a Session, index: usize, _allocator: Ignored, out: Out<'a, *mut c_char>,
+        ) {
+            out.set(hand_out_text(session.defaulted(index)?.name())?);
+        }
+        fn SessionGetOverridableInitializerTypeInfo(session: &'a Session, index: usize, out: Out<'a, *mut OrtTypeInfo>) {
+            out.give(session.type_of(session.defaulted(index)?));
         }
         fn SessionGetInputName(session: &'a Session, index: usize, _allocator: Ignored, out: Out<'a, *mut c_char>) {
             out.set(hand_out_text(session.input(index)?.name())?);

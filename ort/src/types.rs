@@ -4,7 +4,8 @@ use std::ffi::{CString, c_char};
 
 use ort_sys::ONNXTensorElementDataType::{self as ElementType, ONNX_TENSOR_ELEMENT_DATA_TYPE_UNDEFINED};
 use ort_sys::{
-    ONNXType, OrtApi, OrtMapTypeInfo, OrtSequenceTypeInfo, OrtTensorTypeAndShapeInfo as OrtTensorInfo, OrtTypeInfo,
+    ONNXType, OrtApi, OrtMapTypeInfo, OrtOptionalTypeInfo, OrtSequenceTypeInfo,
+    OrtTensorTypeAndShapeInfo as OrtTensorInfo, OrtTypeInfo,
 };
 
 use crate::c::{Handle, Out, entries, release, slice, write_all};
@@ -15,6 +16,7 @@ pub(crate) enum TypeInfo {
     /// With the type of its items.
     Sequence(Box<TypeInfo>),
     Map(MapInfo),
+    Optional(Box<TypeInfo>),
 }
 
 #[derive(Clone)]
@@ -33,7 +35,8 @@ pub(crate) struct MapInfo {
 }
 
 impl Handle<OrtTypeInfo> for TypeInfo {}
-/// A sequence is described by the type of its items.
+/// A sequence or an optional is described by the type of what it holds.
+impl Handle<OrtOptionalTypeInfo> for TypeInfo {}
 impl Handle<OrtSequenceTypeInfo> for TypeInfo {}
 impl Handle<OrtTensorInfo> for TensorInfo {}
 impl Handle<OrtMapTypeInfo> for MapInfo {}
@@ -57,6 +60,7 @@ pub(crate) fn fill(api: &mut OrtApi) {
                 TypeInfo::Tensor(_) => ONNXType::ONNX_TYPE_TENSOR,
                 TypeInfo::Sequence(_) => ONNXType::ONNX_TYPE_SEQUENCE,
                 TypeInfo::Map(_) => ONNXType::ONNX_TYPE_MAP,
+                TypeInfo::Optional(_) => ONNXType::ONNX_TYPE_OPTIONAL,
             });
         }
         fn CastTypeInfoToTensorInfo(info: &'a TypeInfo, out: Out<'a, *const OrtTensorInfo>) {
@@ -70,6 +74,12 @@ pub(crate) fn fill(api: &mut OrtApi) {
         }
         fn GetSequenceElementType(item: &'a TypeInfo, out: Out<'a, *mut OrtTypeInfo>) {
             out.give(item.clone());
+        }
+        fn CastTypeInfoToOptionalTypeInfo(info: &'a TypeInfo, out: Out<'a, *const OrtOptionalTypeInfo>) {
+            if let TypeInfo::Optional(held) = info { out.lend(&**held) } else { out.set(std::ptr::null()) }
+        }
+        fn GetOptionalContainedTypeInfo(held: &'a TypeInfo, out: Out<'a, *mut OrtTypeInfo>) {
+            out.give(held.clone());
         }
         fn GetMapKeyType(map: &'a MapInfo, out: Out<'a, ElementType>) {
             out.set(map.key);

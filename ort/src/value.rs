@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use ort_sys::{ONNXType, OrtApi, OrtTypeInfo, OrtValue};
 use parking_lot::Mutex;
-use ringmail::{DType, Tensor};
+use ringmail::{DType, Map, Tensor};
 
 use crate::c::{Handle, Ignored, Out, entries, list, release, slice};
 use crate::convert::{self, Data};
@@ -139,8 +139,8 @@ impl Value {
     fn parts(&self, index: usize) -> Result<(usize, Option<Data>)> {
         match self {
             Value::Collection(Data::Sequence(items)) => Ok((items.len(), items.get(index).cloned())),
-            Value::Collection(Data::Map { keys, values }) => {
-                Ok((2, [keys, values].get(index).map(|&part| Data::Tensor(part.clone()))))
+            Value::Collection(Data::Map(map)) => {
+                Ok((2, [map.keys(), map.values()].get(index).map(|&part| Data::Tensor(part.clone()))))
             }
             _ => Err(Status::invalid("the value is neither a sequence nor a map")),
         }
@@ -153,11 +153,7 @@ fn collection(kind: ONNXType, parts: &[&Value]) -> Result<Data> {
             Ok(Data::Sequence(parts.iter().map(|it| it.read()).collect::<Result<_>>()?))
         }
         (ONNXType::ONNX_TYPE_MAP, [keys, values]) => {
-            let (keys, values) = (keys.as_tensor()?.read()?, values.as_tensor()?.read()?);
-            if keys.len() != values.len() {
-                return Err(Status::invalid(format!("a map has {} keys and {} values", keys.len(), values.len())));
-            }
-            Ok(Data::Map { keys: keys.reshape([keys.len()])?, values: values.reshape([values.len()])? })
+            Ok(Data::Map(Map::new(keys.as_tensor()?.read()?, values.as_tensor()?.read()?)?))
         }
         _ => Err(Status::invalid("expected a sequence, or the keys and the values of a map")),
     }

@@ -67,7 +67,7 @@ class InferenceSession:
 
     def _net_for(self, output_names: Names, feed: dict[str, Any]) -> _native.Net:
         loaded = self._loaded if self._loaded.process is _process.current else self._here()
-        return loaded.head(output_names) if output_names and not feed.keys() >= loaded.inputs else loaded.net
+        return loaded.net_for(feed.keys(), output_names)
 
     def run(self, output_names: Names, input_feed: Feed, run_options: RunOptions | None = None) -> list[Any]:
         """Returns the named outputs, or all of them. Other threads go on meanwhile, but must not write to the inputs."""
@@ -134,8 +134,7 @@ class InferenceSession:
         return self._described(self._loaded.graph.outputs())
 
     def get_overridable_initializers(self) -> list[NodeArg]:
-        """There are none that a run can be given. Use `swap_weights`."""
-        return []
+        return self._described(self._loaded.graph.defaulted_inputs())
 
     def get_modelmeta(self) -> ModelMetadata:
         return ModelMetadata(*self._loaded.graph.metadata())

@@ -1,4 +1,4 @@
-//! Between the engine's types and values, and Python's.
+//! Between the engine's types and tensors, and Python's.
 
 use std::ffi::c_int;
 use std::ptr::null_mut;
@@ -10,7 +10,7 @@ use numpy::{PY_ARRAY_API, PyArrayDescr, PyUntypedArray};
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyBytes, PyFloat, PyInt, PyList, PyString, PyTuple};
-use ringmail::{BlobInfo, DType, Dimension, Tensor, Value};
+use ringmail::{BlobInfo, DType, Dimension, Tensor, ValueKind};
 
 use crate::error::{invalid, raise, unsupported};
 
@@ -130,16 +130,11 @@ pub fn to_tensor(object: &Bound<'_, PyAny>, declared: Option<DType>, sharing: Sh
     Ok(copy)
 }
 
-/// An input of a run.
-pub fn to_value(object: &Bound<'_, PyAny>, declared: Option<DType>) -> PyResult<Value> {
-    to_tensor(object, declared, Sharing::Borrow).map(Value::from)
-}
-
 /// The base of an output's array, which keeps its memory.
 #[pyclass(frozen, module = "ringmail._native")]
 struct Owner(#[expect(dead_code, reason = "it is kept to be dropped")] Tensor);
 
-fn to_array(py: Python<'_>, mut tensor: Tensor) -> PyResult<Bound<'_, PyAny>> {
+pub fn to_array(py: Python<'_>, mut tensor: Tensor) -> PyResult<Bound<'_, PyAny>> {
     let descriptor = descriptor(py, tensor.dtype())?;
     if tensor.dtype() == DType::String {
         let flat = numpy(py)?.call_method1("array", (tensor.as_slice::<String>().map_err(raise)?, descriptor))?;
@@ -166,14 +161,6 @@ fn to_array(py: Python<'_>, mut tensor: Tensor) -> PyResult<Bound<'_, PyAny>> {
     }
 }
 
-/// An output of a run.
-pub fn from_value(py: Python<'_>, value: Value) -> PyResult<Bound<'_, PyAny>> {
-    match value.try_into_inner() {
-        Ok(tensor) => to_array(py, tensor),
-        Err(other) => Err(unsupported(format!("an output holds {}, which has no form in Python", other.type_name()))),
-    }
-}
-
 pub fn duration(seconds: f64) -> PyResult<Duration> {
     Duration::try_from_secs_f64(seconds).map_err(|_| invalid(format!("{seconds} is not a time in seconds")))
 }
@@ -189,15 +176,23 @@ pub enum Size {
 pub type Declaration = (String, String, Vec<Size>);
 
 pub fn declaration(blob: BlobInfo<'_>) -> Declaration {
-    let element = blob.dtype().map_or("undefined", |dtype| match dtype {
+    let name = |dtype| match dtype {
         DType::F32 => "float",
         DType::F64 => "double",
         other => other.name(),
-    });
+    };
+    let tensor = format!("tensor({})", blob.dtype().map_or("undefined", name));
+    let (present, shape) = match blob.kind() {
+        ValueKind::Sequence => (format!("seq({tensor})"), None),
+        ValueKind::Map { keys } => (format!("map({},{tensor})", name(keys)), None),
+        ValueKind::SequenceOfMaps { keys } => (format!("seq(map({},{tensor}))", name(keys)), None),
+        _ => (tensor, blob.shape()),
+    };
+    let kind = if blob.is_optional() { format!("optional({present})") } else { present };
     let size = |dimension: &Dimension| match dimension {
         Dimension::Fixed(size) => Size::Fixed(*size),
         Dimension::Free(name) if !name.is_empty() => Size::Named(Some(name.clone())),
         _ => Size::Named(None),
     };
-    (blob.name().into(), format!("tensor({element})"), blob.shape().unwrap_or_default().iter().map(size).collect())
+    (blob.name().into(), kind, shape.unwrap_or_default().iter().map(size).collect())
 }

@@ -106,17 +106,20 @@ impl Engine {
         py.detach(|| self.0.open_bytes(bytes).map(Graph::new)).map_err(raise)
     }
 
-    /// `head` is a net whose weights to share, with the outputs to make.
-    #[pyo3(signature = (graph, options, head = None))]
+    /// `beside` is a net whose weights to share.
+    #[pyo3(signature = (graph, options, beside = None, inputs = None, outputs = None))]
     fn load(
         &self,
         py: Python<'_>,
         graph: &Graph,
         options: LoadOptions<'_>,
-        head: Option<(PyRef<'_, Net>, Vec<String>)>,
+        beside: Option<&Net>,
+        inputs: Option<Vec<String>>,
+        outputs: Option<Vec<String>>,
     ) -> PyResult<Net> {
         let load = options.apply(self.0.load(graph.for_load()))?;
-        let load = with(load, head, |load, (whole, outputs)| load.workspace(whole.net.workspace()).outputs(outputs));
+        let load = with(load, beside, |load, whole| load.workspace(whole.net.workspace()));
+        let load = with(with(load, inputs, Load::inputs), outputs, Load::outputs);
         Ok(Net::new(py.detach(|| load.wait()).map_err(raise)?, &graph.ops))
     }
 

@@ -33,6 +33,10 @@ impl Graph {
         self.ops.declared_inputs().map(declaration).collect()
     }
 
+    fn defaulted_inputs(&self) -> Vec<Declaration> {
+        self.ops.defaulted_inputs().map(declaration).collect()
+    }
+
     fn outputs(&self) -> Vec<Declaration> {
         self.ops.declared_outputs().map(declaration).collect()
     }

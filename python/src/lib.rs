@@ -9,6 +9,7 @@ mod engine;
 mod error;
 mod graph;
 mod net;
+mod values;
 
 #[pyo3::pymodule]
 mod _native {

@@ -6,10 +6,11 @@ use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
 use pyo3::types::{PyDict, PyList, PyString};
-use ringmail::{DType, Outputs, Priority, Run, Value};
+use ringmail::{Outputs, Priority, Run, Value};
 
-use crate::convert::{Sharing, duration, from_value, to_tensor, to_value};
+use crate::convert::{Sharing, duration, to_tensor};
 use crate::error::{invalid, raise};
+use crate::values::{Declared, from_value, to_value};
 
 #[pyclass(frozen, module = "ringmail._native")]
 pub struct CancelToken(ringmail::CancelToken);
@@ -80,12 +81,15 @@ fn about(py: Python<'_>, name: &str, cause: PyErr) -> PyErr {
 #[pyclass(frozen, module = "ringmail._native")]
 pub struct Net {
     pub net: ringmail::Net,
-    declared: HashMap<String, DType>,
+    declared: HashMap<String, Declared>,
 }
 
 impl Net {
     pub fn new(net: ringmail::Net, graph: &ringmail::Graph) -> Net {
-        let declared = graph.declared_inputs().filter_map(|input| Some((input.name().into(), input.dtype()?)));
+        let declared = graph
+            .declared_inputs()
+            .chain(graph.defaulted_inputs())
+            .map(|input| (input.name().into(), (input.kind(), input.dtype())));
         Net { net, declared: declared.collect() }
     }
 
@@ -94,7 +98,7 @@ impl Net {
         // Converting may run Python's code, and another thread may change the dictionary meanwhile.
         for (name, object) in feed.iter().filter(|(_, object)| !object.is_none()).collect::<Vec<_>>() {
             let name = name.cast::<PyString>()?.to_str()?;
-            let value = to_value(&object, self.declared.get(name).copied());
+            let value = to_value(&object, self.declared.get(name).copied().unwrap_or_default());
             run = run.input(name, value.map_err(|cause| about(feed.py(), name, cause))?);
         }
         options.iter().try_fold(run, |run, options| options.apply(run))
@@ -111,10 +115,6 @@ impl Net {
     ) -> PyResult<Bound<'py, PyList>> {
         let (py, run) = (feed.py(), self.prepare(feed, options)?);
         outputs_to_list(py, py.detach(|| run.wait()).map_err(raise)?, &wanted)
-    }
-
-    fn input_names(&self) -> Vec<&str> {
-        self.net.input_names().collect()
     }
 
     fn swap(&self, py: Python<'_>, weights: HashMap<String, Bound<'_, PyAny>>) -> PyResult<()> {

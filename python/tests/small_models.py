@@ -13,7 +13,7 @@ DATA = ROOT / "tests/data"
 
 
 def parsed(text: str) -> onnx.ModelProto:
-    return onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 17]> {text}')
+    return onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["": 17, "ai.onnx.ml": 1]> {text}')
 
 
 def model(text: str) -> bytes:

@@ -53,6 +53,39 @@ class DropIn(unittest.TestCase):
         self.assertEqual(as_lists(session.run([], feed)), [[2], [-3]])
         self.assertRaisesRegex(errors.InvalidArgument, "no output `negate`.*negated", session.run, ["negate"], feed)
 
+    def test_one_head_needs_only_its_own_inputs(self) -> None:
+        session = ringmail.InferenceSession(TWO_HEADS)
+        self.assertEqual(as_lists(session.run(["y"], {"x": floats(1)})), [[2]])
+        session.swap_weights({"w": floats(5)})
+        self.assertEqual(as_lists(session.run(["y"], {"x": floats(1)})), [[5]])
+        self.assertRaisesRegex(errors.InvalidArgument, "`z` is missing", session.run, ["negated"], {"x": floats(1)})
+
+    def test_sequences_maps_optionals_and_defaults_cross_in_the_same_form(self) -> None:
+        def plain(value: Any) -> Any:
+            return [plain(item) for item in value] if isinstance(value, list) else repr(value)
+
+        cases: dict[str, list[dict[str, Any]]] = {
+            "g (seq(float[n]) x) => (seq(float[n]) y) { y = Identity(x) }": [{"x": [floats(1), floats(2, 3)]}],
+            "g (optional(float[n]) x) => (bool y) { y = OptionalHasElement(x) }": [{"x": None}, {"x": floats(1)}],
+            "g (float[n, 2] x) => (seq(map(int64, float)) y) { y = ai.onnx.ml.ZipMap <classlabels_int64s = [3, 7]> (x) }": [
+                {"x": [[0.25, 0.75]]}
+            ],
+            'g (map(string, float) x) => (float[1, 2] y) { y = ai.onnx.ml.DictVectorizer <string_vocabulary = ["a", "b"]> (x) }': [
+                {"x": {"b": 2.0}}
+            ],
+            "g (float[n] x, float[1] w = {2}) => (float[n] y) { y = Mul(x, w) }": [
+                {"x": floats(1), "w": floats(5)},
+                {"x": floats(1)},
+            ],
+        }
+        for text, feeds in cases.items():
+            seen = []
+            for module in (ringmail, onnxruntime):
+                session = module.InferenceSession(model(text))
+                blobs = session.get_inputs() + session.get_overridable_initializers() + session.get_outputs()
+                seen.append([[(it.name, it.type) for it in blobs], [plain(session.run(None, feed)) for feed in feeds]])
+            self.assertEqual(seen[0], seen[1], text)
+
     def test_each_failure_has_its_kind(self) -> None:
         self.assertRaisesRegex(errors.NoSuchFile, "absent.onnx", ringmail.InferenceSession, "absent.onnx")
         self.assertRaises(errors.InvalidProtobuf, ringmail.InferenceSession, DOUBLE[:-9])

@@ -89,8 +89,9 @@ impl Load {
     fn complete_options(&mut self) -> Result<()> {
         self.options.max_parallel_ops = self.options.max_parallel_ops.or(self.graph.net.num_workers);
         self.request.is_batched = self.batching.is_some();
-        self.request.varies_in_length =
-            self.batching.as_ref().is_some_and(Batching::has_pads) && self.states.is_empty() && self.replicas.is_empty();
+        self.request.varies_in_length = self.batching.as_ref().is_some_and(Batching::has_pads)
+            && self.states.is_empty()
+            && self.replicas.is_empty();
         self.request.rows = self.batching.as_ref().map(Batching::named_rows).unwrap_or_default();
         self.states.iter().for_each(|state| state.add_to(&mut self.request));
         if let Some(profile) = &self.cost_profile {

@@ -12,7 +12,9 @@ use ringmail_ops::{GpuKernels, OpErrorInternals, SchemaInternals};
 use super::boundary::Ports;
 use super::fold::{self, Folding};
 use super::refine::{Refiner, fill_empty_loops};
-use super::{Lists, Placement, Plan, Request, StateRead, StateWrite, Summary, bound, collectives, paging, place, tasks, unpadded};
+use super::{
+    Lists, Placement, Plan, Request, StateRead, StateWrite, Summary, bound, collectives, paging, place, tasks, unpadded,
+};
 use crate::infer::{Facts, Inference, Premise, Weights};
 use crate::ir::{Ir, Node, Port};
 use crate::optimise::NearMiss;

@@ -4,8 +4,8 @@ use ort::memory::{Allocator, MemoryInfo};
 use ort::session::{OutputSelector, RunOptions};
 use ort::value::{Tensor, TensorRef};
 
-use crate::writer::{graph, model, nodes};
-use crate::{builder, floats, open, two_heads, vector, y};
+use crate::writer::{FLOAT, declared, graph, model, nodes};
+use crate::{builder, floats, open, two_heads, two_heads_graph, vector, y};
 
 #[test]
 fn an_encoder_gives_the_engines_own_answer() {
@@ -42,6 +42,27 @@ fn writing_to_an_output_changes_no_weight_and_no_input() {
             outputs[name].try_extract_tensor_mut::<f32>().unwrap().1[0] = 9.0;
         }
     }
+}
+
+#[test]
+fn one_head_needs_only_its_own_inputs() {
+    let mut session = open(&two_heads());
+    let only_y = RunOptions::new().unwrap().with_outputs(OutputSelector::no_default().with("y"));
+    for _ in 0..2 {
+        let outputs = session.run_with_options(ort::inputs!["x" => vector(&[3.0])], &only_y).unwrap();
+        assert_eq!((outputs.len(), floats(&outputs["y"])), (1, vec![6.0]));
+    }
+    let error = session.run(ort::inputs!["x" => vector(&[3.0])]).unwrap_err();
+    assert!(error.message().contains("`z` is missing"), "{error}");
+}
+
+#[test]
+fn an_input_with_a_default_is_given_in_some_runs() {
+    let mut session = open(&model(two_heads_graph().with(11, declared("w", FLOAT, "1")).weight("w", vec![2f32])).0);
+    assert_eq!(session.overridable_initializers()[0].name(), "w");
+    let inputs = ort::inputs!["x" => vector(&[1.0]), "z" => vector(&[]), "w" => vector(&[5.0])];
+    assert_eq!(floats(&session.run(inputs).unwrap()["y"]), [5.0]);
+    assert_eq!(y(&mut session), [2.0, 4.0]);
 }
 
 #[test]

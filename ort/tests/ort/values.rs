@@ -1,8 +1,8 @@
 use std::collections::HashMap;
 
-use ort::value::{Map, Sequence, Tensor, TensorElementType, ValueType};
+use ort::value::{Map, MapValueType, Sequence, Tensor, TensorElementType, ValueType};
 
-use crate::writer::{graph, message, model, nodes};
+use crate::writer::{FLOAT, INT64, declared, graph, ints, message, model, node, nodes};
 use crate::{builder, open, two_heads, two_heads_graph, vector};
 
 #[test]
@@ -63,4 +63,17 @@ fn sequences_and_maps_give_back_their_parts() {
     assert_eq!((maps.len(), maps.get(0).unwrap().dtype()), (1, &map_type));
     assert_eq!(maps.get(0).unwrap().extract_map(), scores);
     assert!(maps.get(1).is_none());
+}
+
+#[test]
+fn a_classifier_gives_a_map_for_each_row() {
+    let map = message().with(5, message().int(1, INT64).with(2, message().with(1, message().int(1, FLOAT))));
+    let maps = message().with(1, "y").with(2, message().with(4, message().with(1, map)));
+    let zip = node("ai.onnx.ml.ZipMap x -> y").set("classlabels_int64s", ints(&[3, 7]));
+    let graph = message().with(1, zip).with(11, declared("x", FLOAT, "n 2")).with(12, maps);
+    let mut session = open(&model(graph).with(8, message().with(1, "ai.onnx.ml").int(2, 1)).0);
+    assert_eq!(session.outputs()[0].dtype().to_string(), "Sequence<Map<i64, f32>>");
+    let outputs = session.run(ort::inputs![Tensor::from_array(([1usize, 2], vec![0.25f32, 0.75])).unwrap()]).unwrap();
+    let rows = outputs[0].try_extract_sequence::<MapValueType<i64, f32>>().unwrap();
+    assert_eq!(rows[0].extract_map(), HashMap::from([(3, 0.25), (7, 0.75)]));
 }

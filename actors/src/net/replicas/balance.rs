@@ -11,9 +11,9 @@ use ringmail_devices::{ErrorKind, Failure};
 use tokio::sync::Notify;
 
 use super::pace::{Began, Pace};
-use crate::admission::semaphore::{Semaphore};
-use crate::control::priority::Priority;
+use crate::admission::semaphore::Semaphore;
 use crate::admission::traffic::Waiting;
+use crate::control::priority::Priority;
 use crate::executor::select::first_of;
 use crate::services::Services;
 

@@ -70,6 +70,7 @@ impl LoadedNet {
             forecast: Forecast::new(members.iter().any(|replica| replica.net.forecast.has_window())),
             audit: members[shown].net.audit.clone(),
             is_init: false,
+            is_leaf: members.iter().all(|member| member.net.is_leaf),
             counters: Counters::default(),
             runs: AtomicU64::new(0),
             context: members[shown].net.context.clone(),
