@@ -1,7 +1,10 @@
 //! What every request goes through: its id, its key, the limits on its body, and its protocol's form of errors.
 
-use std::panic::AssertUnwindSafe;
+use std::future::poll_fn;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::pin::pin;
 use std::sync::Arc;
+use std::task::Poll;
 use std::time::Instant;
 
 use axum::body::{Body, Bytes};
@@ -12,7 +15,6 @@ use axum::http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
 use axum::middleware::{self, Next};
 use axum::response::{IntoResponse, Response};
 use axum::{Json, Router};
-use futures_util::FutureExt;
 use http_body::Body as _;
 use serde_json::{Value, json};
 use tonic::Code;
@@ -174,8 +176,10 @@ fn request_id(headers: &HeaderMap) -> String {
 async fn pass(State(gate): State<Gate>, request: Request, next: Next) -> Response {
     let (start, id, uri) = (Instant::now(), request_id(request.headers()), request.uri().clone());
     let answer = async { Ok(next.run(gate.admit(request).await?).await) };
-    let answer = AssertUnwindSafe(answer.instrument(tracing::info_span!("request", id))).catch_unwind().await;
-    let answer = answer.unwrap_or_else(|_| Err(Kind::Internal.error("the server has failed on this request")));
+    let mut answer = pin!(answer.instrument(tracing::info_span!("request", id)));
+    let panicked = |_| Poll::Ready(Err(Kind::Internal.error("the server has failed on this request")));
+    let answer =
+        poll_fn(|cx| catch_unwind(AssertUnwindSafe(|| answer.as_mut().poll(cx))).unwrap_or_else(panicked)).await;
     let answer = answer.and_then(|mut response: Response| response.extensions_mut().remove().map_or(Ok(response), Err));
 
     let status = answer.as_ref().map_or_else(|error| gate.api.status(error), Response::status).as_u16();

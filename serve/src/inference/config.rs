@@ -118,18 +118,20 @@ fn shape(port: &Port) -> Vec<i64> {
     port.shape.as_ref().map_or(vec![-1], |shape| shape.iter().map(size).collect())
 }
 
+/// Triton has no scalars, and `perf_analyzer` cannot send one. So such an input is shown as a list of one, which it takes too.
+fn input_shape(port: &Port) -> Vec<i64> {
+    if port.rank() == Some(0) { vec![1] } else { shape(port) }
+}
+
 pub(super) fn metadata(entry: &Entry, model: &Model) -> ModelMetadata {
-    let describe = |port: &Port| TensorMetadata {
-        name: port.name.clone(),
-        datatype: name_of(port.dtype).into(),
-        shape: shape(port),
-    };
+    let describe =
+        |port: &Port, shape| TensorMetadata { name: port.name.clone(), datatype: name_of(port.dtype).into(), shape };
     ModelMetadata {
         name: entry.name.clone(),
         versions: vec![VERSION.into()],
         platform: PLATFORM.into(),
-        inputs: model.signature.inputs.iter().map(describe).collect(),
-        outputs: model.signature.outputs.iter().map(describe).collect(),
+        inputs: model.signature.inputs.iter().map(|port| describe(port, input_shape(port))).collect(),
+        outputs: model.signature.outputs.iter().map(|port| describe(port, shape(port))).collect(),
     }
 }
 
@@ -138,15 +140,18 @@ pub(super) fn config(entry: &Entry, model: &Model) -> ModelConfig {
     // Where there is a batch size, clients take every tensor to have its rows first, and `dims` leaves those out.
     let all_have_rows = signature.inputs.iter().chain(&signature.outputs).all(|port| port.free(0).is_some());
     let max_batch = model.max_batch.filter(|_| all_have_rows);
-    let dims = |port: &Port| shape(port).split_off(max_batch.is_some().into());
+    let dims = |mut shape: Vec<i64>| shape.split_off(max_batch.is_some().into());
     let input = |port: &Port| InputConfig {
         name: port.name.clone(),
         data_type: number_of(port.dtype),
-        dims: dims(port),
+        dims: dims(input_shape(port)),
         ..InputConfig::default()
     };
-    let output =
-        |port: &Port| OutputConfig { name: port.name.clone(), data_type: number_of(port.dtype), dims: dims(port) };
+    let output = |port: &Port| OutputConfig {
+        name: port.name.clone(),
+        data_type: number_of(port.dtype),
+        dims: dims(shape(port)),
+    };
     let has_state = !settings.state.is_empty();
     ModelConfig {
         name: entry.name.clone(),

@@ -115,6 +115,7 @@ async fn metadata_and_config_describe_what_a_request_takes() {
     let config = rig.get("/v2/models/vad/config").await.json();
     let names = |side: &str| Vec::from_iter(config[side].as_array().unwrap().iter().map(|port| port["name"].clone()));
     assert!(names("input") == ["input", "sr"] && names("output") == ["output"], "{config}");
+    assert_eq!(config["input"][1]["dims"], json!([1]));
     assert!(config["max_batch_size"] == 0 && config["sequence_batching"].is_object(), "{config}");
 
     let request = json!({"inputs": [image(6.0)], "outputs": [{"name": "scores", "parameters": {"classification": 2}}]});
