@@ -7,6 +7,7 @@ use std::sync::{Arc, mpsc};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use futures_util::future::join_all;
 use hdrhistogram::Histogram;
 use parking_lot::Mutex;
 use ringmail::{Device, DeviceInfo};
@@ -137,16 +138,24 @@ impl Round {
         });
         let (alive, all_gone) = mpsc::channel();
         let start = loaded.engine.now();
-        for index in 0..callers {
+        let caller = |index: u64| {
             let runs_left = limit.runs.map_or(u64::MAX, |runs| runs / callers + u64::from(index < runs % callers));
-            let caller = Caller { round: round.clone(), runs_left, times: Vec::new(), failures: alive.clone() };
-            match runtime {
-                Some(runtime) => drop(runtime.spawn(caller.call_async())),
-                None => {
-                    let spawned = thread::Builder::new().spawn(|| caller.call_blocking());
-                    spawned.map_err(|error| failed(format!("cannot start caller {index}: {error}")))?;
-                }
+            Caller { round: round.clone(), runs_left, times: Vec::new(), failures: alive.clone() }
+        };
+        let spawn = |work: Box<dyn FnOnce() + Send>| {
+            thread::Builder::new()
+                .spawn(work)
+                .map(drop)
+                .map_err(|error| failed(format!("cannot start a caller: {error}")))
+        };
+        match runtime {
+            // Virtual time would run on while a caller's own thread was waking, so the callers share one.
+            _ if loaded.engine.is_virtual() => {
+                let (engine, all) = (loaded.engine.clone(), join_all((0..callers).map(caller).map(Caller::call_async)));
+                spawn(Box::new(move || drop(engine.block_on(all))))?;
             }
+            Some(runtime) => (0..callers).for_each(|index| drop(runtime.spawn(caller(index).call_async()))),
+            None => (0..callers).map(caller).try_for_each(|caller| spawn(Box::new(|| caller.call_blocking())))?,
         }
         drop(alive);
         let early_failure = all_gone.recv_timeout(limit.time).ok();

@@ -74,3 +74,18 @@ fn any_times_get_the_best_cuts() {
         assert!(predicted * best as f64 > 990.0, "{times:?}: {predicted}");
     }
 }
+
+#[test]
+fn weights_that_are_packed_together_count_towards_the_memory() {
+    let (engine, mut g) = (simulation(2).op_cost("MatMul", ms(1)).workers(1).build().unwrap(), Graph::new());
+    let mut x = g.input::<Tensor>("x");
+    for layer in 0..2 {
+        let products = ["q", "k", "v"].map(|name| {
+            let w = g.state(format!("w{name}{layer}"), Tensor::new([WIDTH; 2], vec![0.0f32; WIDTH * WIDTH]).unwrap());
+            g.op("MatMul").inputs([x, w]).output(format!("{name}{layer}"))
+        });
+        x = g.op("Sum").inputs(products).output(format!("y{layer}"));
+    }
+    let plan = engine.load(g).place_for_throughput().example_input("x", row()).plan().unwrap();
+    assert_eq!(plan.predicted_memory().map(|(_, bytes)| bytes >> 14).collect::<Vec<_>>(), [3, 3]);
+}

@@ -177,7 +177,8 @@ impl PlacedNet {
             ]
             .concat(),
         };
-        let built = tasks::build(ir, net, None, net_type, &wanted);
+        let mut built = tasks::build(ir, net, None, net_type, &wanted);
+        request.choice.iter().for_each(|choice| choice.hold_back_stages(&mut built.program));
 
         transfers.extend(built.transfers);
 
@@ -190,6 +191,7 @@ impl PlacedNet {
         let state_writes = ports.state_writes.into_iter().zip(&built.mirrors);
         let mut outputs = ports.outputs;
         outputs.iter_mut().filter(|port| !stays(port)).zip(built.on_host).for_each(|(port, slot)| port.slot = slot);
+        let forecast = request.choice.as_ref().map(|choice| choice.forecast(&built.program, &folded, &bound));
         let plan = Plan {
             net_type,
             folded,
@@ -205,7 +207,7 @@ impl PlacedNet {
             placements,
             chains: built.chains,
             transfers,
-            forecast: request.choice.as_ref().map(|choice| choice.forecast(&built.program, &bound)),
+            forecast,
             program: Arc::new(built.program),
             summary,
             bound,

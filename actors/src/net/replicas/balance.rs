@@ -21,6 +21,8 @@ const PATIENCE: Duration = Duration::from_secs(1);
 /// A replica that has failed a run is avoided for this long, and twice as long for each further failure in a row.
 const FIRST_REST: Duration = Duration::from_millis(100);
 const LONGEST_REST: Duration = Duration::from_secs(10);
+/// Times within this factor count as equal, and the replica with the fewest runs is then chosen.
+const AS_SOON: f64 = 1.1;
 
 /// Says why a replica's device or host can take no run, if so.
 pub(super) type Probe = Box<dyn Fn() -> Option<String> + Send + Sync>;
@@ -208,10 +210,11 @@ impl State {
 
     fn soonest(&self, replicas: impl Iterator<Item = usize>, now: Duration) -> Option<(usize, f64)> {
         let quickest = self.quickest();
-        let times = replicas.map(|replica| (replica, &self.records[replica].pace));
-        let times = times.map(|(replica, pace)| (replica, pace.expected(now, quickest), pace.in_flight));
-        let (replica, time, _) = times.min_by(|one, other| one.1.total_cmp(&other.1).then(one.2.cmp(&other.2)))?;
-        Some((replica, time))
+        let pace = |replica: usize| &self.records[replica].pace;
+        let times: Vec<_> = replicas.map(|replica| (replica, pace(replica).expected(now, quickest))).collect();
+        let least = times.iter().map(|&(_, time)| time).reduce(f64::min)?;
+        let as_soon = times.into_iter().filter(|&(_, time)| time <= least * AS_SOON);
+        as_soon.min_by(|one, other| pace(one.0).in_flight.cmp(&pace(other.0).in_flight).then(one.1.total_cmp(&other.1)))
     }
 }
 

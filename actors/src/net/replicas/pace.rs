@@ -64,7 +64,8 @@ impl Pace {
         self.successes += 1;
         // The first run pays for compiling and for cold caches, so it only sets a limit.
         if self.successes == 1 {
-            self.alone = time;
+            // It is trusted with two runs at once until that has been tried.
+            (self.alone, self.lanes) = (time, 2);
             return;
         }
         self.intervals = (self.intervals + 1.0).min(ROUNDS * depth as f64);
@@ -72,7 +73,7 @@ impl Pace {
         if began.depth == 1 && began.count == self.begun {
             (self.alone, self.has_run_alone) = ((self.alone + time) / 2.0, true);
         } else if time > self.alone * UNHINDERED {
-            (self.lanes, self.streak) = (self.lanes.min(depth - 1), 0);
+            (self.lanes, self.streak) = (self.lanes.min((depth as f64 * self.alone / time) as usize), 0);
         } else {
             // One run may just have overtaken the others. If all were as quick, there is room for one more.
             self.streak += 1;

@@ -10,6 +10,7 @@ use super::problem::HOME;
 use super::survey::{Basis, Survey};
 use crate::ir::{Ir, Node, NodeId};
 use crate::plan::place::{Placement, Why};
+use crate::program::{Program, Task};
 use crate::{Net, NetType};
 
 /// A device for each op of a net, and perhaps an order.
@@ -91,6 +92,14 @@ impl Choice {
                 gpus.push((device, net.ops[id].label(id)));
             }
         }
+    }
+
+    /// Has a stage's work queued only once the stage before it has ended.
+    ///
+    /// Many runs are in flight, and share a GPU's streams. One that waited on a stream would hold up those behind it.
+    pub(in crate::plan) fn hold_back_stages(&self, program: &mut Program) {
+        let is_fed = |task: &&mut Task| self.is_staged && task.far_parents > 0 && task.device.gpu_index().is_some();
+        program.tasks.iter_mut().filter(is_fed).for_each(|task| task.awaits_host = true);
     }
 
     /// Sorts the nodes by when they should end, and has each wait for the one before it in its lane. Returns whether it did.

@@ -17,7 +17,7 @@ use super::replay::{Work, replay};
 use super::shapes::Finding;
 use super::survey::Survey;
 use crate::plan::{Bound, Lists};
-use crate::program::{Program, StepAction};
+use crate::program::{Folded, Program, StepAction};
 
 /// The most memory that one run has in use on a device, in bytes.
 #[derive(Clone, Copy, Debug)]
@@ -218,7 +218,7 @@ impl Model<'_> {
 
 impl Choice {
     /// `program` is that of the whole net, on all hosts.
-    pub(in crate::plan) fn forecast(&self, program: &Program, bound: &[Bound]) -> Forecast {
+    pub(in crate::plan) fn forecast(&self, program: &Program, folded: &[Folded], bound: &[Bound]) -> Forecast {
         let (survey, problem) = (&*self.survey, &self.survey.problem);
         // What no step writes is an input, a weight, or folded from weights.
         let from_outside = |slot: usize| {
@@ -227,6 +227,12 @@ impl Choice {
             Held { at: HOME, bytes: blob.map_or(0.0, |blob| blob.bytes), is_resident, writer: None }
         };
         let mut slots: Vec<Held> = (0..program.slots.len()).map(from_outside).collect();
+        // What the optimiser has made of weights, such as several matrices side by side, is as large as those are.
+        for op in folded {
+            if let Some(&made) = op.outputs.first().filter(|&&slot| slot as usize >= problem.blobs.len()) {
+                slots[made as usize].bytes = op.inputs.iter().map(|&slot| slots[slot as usize].bytes).sum();
+            }
+        }
         for copy in bound {
             slots[copy.slot as usize] = Held { at: survey.processors[&copy.device], ..slots[copy.source as usize] };
         }
