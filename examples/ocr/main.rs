@@ -43,7 +43,7 @@ fn main() -> Result {
         return Err("usage: ocr MODELS PAGE... [--gpus] [--trace FILE]".into());
     };
     let (engine, devices) =
-        if on_gpus { support::engine_with_gpus()? } else { (Engine::builder().build()?, [Device::CPU; 2]) };
+        if on_gpus { support::engine_with_gpus(None)? } else { (Engine::builder().build()?, [Device::CPU; 2]) };
     let ocr = pipeline::load(&engine, models, devices)?;
     if trace.is_some() {
         engine.tracer().start(Sampling::every_run())?;

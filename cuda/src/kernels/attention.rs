@@ -121,7 +121,9 @@ impl Words<'_, '_> {
     }
 
     fn steps(&mut self, plan: &AttentionPlan) -> OpResult {
-        let (factors, count) = (1 + plan.factors.len(), 1 + plan.factors.len() + plan.steps.len());
+        // Factors are multiplied together once, and steps are taken for each score.
+        let scales = plan.steps.iter().take_while(|step| matches!(step, Step::Scale(_))).count();
+        let (factors, count) = (1 + plan.factors.len() + scales, 1 + plan.factors.len() + plan.steps.len());
         self.sizes(&[factors, count]);
         self.step(Kind::Multiply, None, None, plan.scale)?;
         for step in plan.factors.iter().copied().map(Step::Scale).chain(plan.steps.iter().copied()) {
