@@ -3,7 +3,7 @@
 #[path = "../support/cases.rs"]
 mod cases;
 mod counts;
-#[allow(dead_code)]
+#[allow(dead_code, reason = "it serves other tests too")]
 #[path = "../support/decoder.rs"]
 mod decoder;
 mod device;
@@ -24,6 +24,6 @@ mod standin;
 mod state;
 #[path = "../support/transformer.rs"]
 mod transformer;
-#[allow(dead_code)]
+#[allow(dead_code, reason = "it serves other tests too")]
 #[path = "../onnx/writer.rs"]
 mod writer;

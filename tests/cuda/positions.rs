@@ -1,15 +1,11 @@
 //! A last layer that computes one position, on a GPU. Only an ONNX model can declare the ranks that this needs.
 
-#[allow(dead_code, reason = "it serves other tests too")]
-#[path = "../onnx/writer.rs"]
-mod writer;
-
 use ringmail::{Device, Engine, Graph, Net, Tensor};
-use writer::*;
 
 use crate::cases::compare;
 use crate::machine::{Machine, on_cpu, with_gpus};
 use crate::transformer::waves;
+use crate::writer::*;
 
 fn classifier(at: i64) -> Graph {
     let turn = |line, axes: [i64; 4]| node(line).set("perm", ints(&axes));

@@ -19,7 +19,7 @@ pub(super) struct OnGpu(pub Arc<Paged>);
 
 /// What a kernel gets in place of a paged tensor: a list of its pages, in the GPU's memory.
 ///
-/// Each row has `stride` words: a [`RowHeader`], and then the address of each page.
+/// Each row has `stride` words: the four of its `RowHeader`, and then the address of each page.
 #[derive(Clone)]
 pub struct PageTable {
     /// It may hold other tables too.
