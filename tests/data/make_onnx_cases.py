@@ -81,6 +81,7 @@ def exports() -> Iterator[Case]:
         model = import_module("skl2onnx").to_onnx(pipeline, given[:1], target_opset=18, options=options)
         yield name, model, {"X": rows if given is x else given[:11]}
 
+    x, rows = x.copy(), rows.copy()
     x[:, 3], rows[:, 3] = np.digitize(values, [-1, 0, 1]) * 3 % 4, levels(11)
     x[::7, 0] = rows[::3, 0] = np.nan
     tools = import_module("onnxmltools")

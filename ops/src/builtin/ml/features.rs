@@ -3,7 +3,7 @@
 use ringmail_devices::{DType, Shape};
 
 use super::{deduce_rows, feature_rows, schema};
-use crate::checks::tables::{pick, required_list_arg, vec_arg};
+use crate::checks::tables::{check_len, pick, required_list_arg, vec_arg};
 use crate::checks::{bad_shape, choice_arg, counts_arg};
 use crate::cpu::elementwise::wide::{Class, as_type, set_output_as};
 use crate::cpu::elementwise::{PIECE_LEN, for_each_row, produce};
@@ -35,7 +35,7 @@ pub(super) fn register(registry: &mut Registry) {
     let join = Schema::new(1.., 1..=1).summary("Joins features as float32, each input's cut or padded to a width.");
     registry.add("FeatureVectorizer", join.pure().required_arg("inputdimensions", ArgKind::Ints), |spec| {
         let widths = counts_arg(spec.args, "inputdimensions")?.unwrap_or_default();
-        crate::checks::tables::check_len("inputdimensions", widths.len(), spec.inputs).map(|()| Join(widths))
+        check_len("inputdimensions", widths.len(), spec.inputs).map(|()| Join(widths))
     });
 }
 
@@ -185,15 +185,18 @@ impl Op for Join {
             [rows, rest @ ..] => [*rows, product(rest)],
         };
         let (rows, total) = (dims(cx.input(0)?.shape())[0], self.width());
+        for index in 0..cx.input_count() {
+            let shape = Class::Number.input(cx, index)?.shape();
+            if dims(shape)[0] != rows {
+                return Err(bad_shape(index, shape, format_args!("{rows} rows")));
+            }
+        }
         produce(cx, 0, &[rows, total], |cx, output: &mut [f32]| {
             output.fill(0.0);
             let mut start = 0;
             for (index, &width) in self.0.iter().enumerate() {
-                let input = as_type(cx, Class::Number.input(cx, index)?, DType::F32)?;
-                let [own_rows, len] = dims(input.shape());
-                if own_rows != rows {
-                    return Err(bad_shape(index, input.shape(), format_args!("{rows} rows")));
-                }
+                let input = as_type(cx, cx.input(index)?, DType::F32)?;
+                let [_, len] = dims(input.shape());
                 let (input, kept) = (input.as_slice::<f32>()?, len.min(width));
                 for_each_row(cx, output, total, |row, to| {
                     to[start..][..kept].copy_from_slice(&input[row * len..][..kept])

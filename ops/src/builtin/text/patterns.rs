@@ -29,7 +29,7 @@ pub(super) struct Pattern {
 fn translated(expression: &str) -> String {
     let (mut result, mut rest, mut is_in_class) = (String::new(), expression, false);
     while let Some(next) = rest.chars().next() {
-        let named_end = rest.find(":]").filter(|_| is_in_class && rest.starts_with("[:"));
+        let named_end = (is_in_class && rest.starts_with("[:")).then(|| rest.find(":]")).flatten();
         let len = match next {
             '\\' => 1 + rest[1..].chars().next().map_or(0, char::len_utf8),
             '[' if !is_in_class => ["[^]", "[]", "["].into_iter().find(|it| rest.starts_with(it)).map_or(1, str::len),
