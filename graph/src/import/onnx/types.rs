@@ -57,7 +57,7 @@ impl Decoder<'_> {
                         (5, 2) | (_, 1) => this.value_type(field.span()?, depth + 1).map(|read| inner = read),
                         _ => Ok(()),
                     })?;
-                    container(outer.number.into(), keys, inner)
+                    container(outer.number, keys, inner)
                 }
                 7 => Err(Refusal::new("opaque values")),
                 8 => Err(Refusal::new("sparse inputs and outputs")),
