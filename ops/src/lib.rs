@@ -25,6 +25,7 @@ pub mod lowering;
 mod op;
 mod permutation;
 mod pieces;
+mod plain_path;
 mod registry;
 mod schema;
 mod shape_context;

@@ -10,7 +10,7 @@ use super::fact::{Dims, Fact, SMALL_LEN};
 use super::symbols::{Dim, Symbols};
 use crate::OpError;
 use crate::cpu::elementwise::wide::Class;
-use crate::traits::PlainPath;
+use crate::plain_path::PlainPath;
 
 /// Why a rule has stopped. What it has set by then still holds.
 #[derive(Debug)]

@@ -3,8 +3,8 @@
 use half::slice::HalfFloatSliceExt;
 use ringmail_devices::{DType, Shape, Tensor, TensorError, TensorErrorInternals, TensorInternals, Value, bf16, f16};
 
+use super::numerals::{from_text, to_text};
 use crate::builtin::identity::{pass_on, plan_passing_on};
-use crate::builtin::text::numbers::{from_text, to_text};
 use crate::checks::{bad_arg, dtype_arg};
 use crate::cpu::elementwise::cast::cast;
 use crate::facts::{Deduced, Dim, FactContext};

@@ -5,6 +5,7 @@ pub mod binary;
 pub mod cast;
 pub mod logic;
 pub mod narrow;
+mod numerals;
 pub mod quantise;
 pub mod sums;
 pub mod unary;

@@ -2,7 +2,6 @@
 
 mod edits;
 mod ngrams;
-pub(super) mod numbers;
 mod patterns;
 mod tokens;
 

@@ -28,7 +28,7 @@ fn float_text(number: f64) -> String {
 }
 
 /// Each number of a tensor as text. True is `1`.
-pub(crate) fn to_text(cx: &OpContext<'_>, numbers: &Tensor) -> OpResult<Tensor> {
+pub(super) fn to_text(cx: &OpContext<'_>, numbers: &Tensor) -> OpResult<Tensor> {
     let dtype = if Class::Float.holds(numbers.dtype()) { DType::F64 } else { wide_type(numbers.dtype()) };
     let (wide, mut texts) = (as_type(cx, numbers, dtype)?, alloc_text(cx, numbers.shape(), LONGEST)?);
     cx.stop().in_chunks(texts.as_mut_slice::<String>()?, 500, |start, texts| {
@@ -45,7 +45,7 @@ pub(crate) fn to_text(cx: &OpContext<'_>, numbers: &Tensor) -> OpResult<Tensor> 
 }
 
 /// The number in each string of input 0, as this type. An integer takes what is before the point.
-pub(crate) fn from_text(cx: &OpContext<'_>, to: DType) -> OpResult<Tensor> {
+pub(super) fn from_text(cx: &OpContext<'_>, to: DType) -> OpResult<Tensor> {
     let (texts, mut meter) = (cx.slice::<String>(0)?, cx.stop().meter());
     let dtype = if Class::Integer.holds(to) { DType::I64 } else { DType::F64 };
     let mut wide = cx.alloc(dtype, cx.input(0)?.shape())?;
