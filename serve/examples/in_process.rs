@@ -43,7 +43,9 @@ fn main() -> Result<()> {
     tokenizer.with_padding(None).with_truncation(None)?;
 
     // These are the server's own defaults.
-    let batching = INPUTS.iter().fold(Batching::new(32, Duration::ZERO), |batching, name| batching.pad(*name, 1));
+    let batching = INPUTS
+        .iter()
+        .fold(Batching::new(32, Duration::ZERO).max_elements(512), |batching, name| batching.pad(*name, 1));
     let (engine, cores) = (Engine::builder().build()?, std::thread::available_parallelism()?.get());
     let net =
         engine.load(Graph::open(model)?).batching(batching.trim(OUTPUT, 1, INPUTS[0], 1)).max_runs(cores).wait()?;

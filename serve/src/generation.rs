@@ -75,12 +75,6 @@ impl Prompt {
     }
 }
 
-/// Lets a stream take over what another has read of its prompt. How soon it then answers tells of that other prompt, so
-/// they must be of one scope. `Options` knows no scopes, so prefixes are shared only where the server has just one.
-fn share_within_scope(options: Options, call: &Call) -> Options {
-    options.share_prefix(call.server.settings.keys.count() <= 1)
-}
-
 /// Starts `each` streams for every prompt.
 pub(crate) async fn start(
     call: &Call,
@@ -108,7 +102,8 @@ pub(crate) async fn start(
     let tokenize_all = move || prompts.into_iter().map(tokenize).collect::<Result<Vec<_>, _>>().map_err(invalid);
     let prompts = call.server.compute.run(bytes <= LIGHT_TEXT, tokenize_all).await?;
 
-    let options = share_within_scope(sampling.options.max_tokens(max_tokens), call);
+    // How soon a stream answers tells of the other prompts whose starts it has taken over.
+    let options = sampling.options.max_tokens(max_tokens).prefix_scope(call.scope.name());
     let mut streams = Vec::new();
     for (index, prompt) in prompts.iter().flat_map(|prompt| std::iter::repeat_n(prompt, each)).enumerate() {
         let seed = sampling.seed.map(|seed| seed.wrapping_add((index % each) as u64));

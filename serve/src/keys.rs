@@ -11,6 +11,12 @@ use crate::error::{Kind, Result, in_file, invalid};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct Scope(usize);
 
+impl Scope {
+    pub fn name(self) -> String {
+        self.0.to_string()
+    }
+}
+
 #[derive(Clone, Default)]
 pub(crate) struct Keys(Vec<String>);
 

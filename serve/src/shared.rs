@@ -52,7 +52,7 @@ impl Shared {
         async move { drop(is_draining.wait_for(|is_draining| *is_draining).await) }
     }
 
-    /// Fails if only a new process would help: the engine has stopped, is stuck, or has lost a device that a model uses.
+    /// Fails if only a new process would help: the engine has stopped, is stuck, or has lost all the devices of a model.
     pub async fn check_live(&self) -> Result<()> {
         self.check_engine().await?;
         self.repository.loaded().iter().try_for_each(|(entry, _)| self.check_model(entry))

@@ -98,7 +98,8 @@ impl Group {
     fn answer_later(self) -> Pin<Box<dyn Future<Output = ()> + Send>> {
         Box::pin(async move {
             // These have been admitted once, and must not be refused for another's fault.
-            let admitted = self.batcher.reserve(&self.key, Queueing::Always);
+            let binding = self.members.first().and_then(|member| member.binding.clone());
+            let admitted = self.batcher.reserve(&self.key, binding.as_deref(), Queueing::Always);
             if let Some(reservation) = first_of(admitted, self.deserted()).await {
                 self.answer(reservation).await;
             }

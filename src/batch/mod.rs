@@ -171,8 +171,13 @@ impl Batcher {
         self.engine.0.spawn(async move { _ = first_of(work, engine.0.closed()).await });
     }
 
-    async fn reserve(&self, key: &Key, queueing: Queueing) -> Result<Box<Reservation>, Failure> {
-        self.net.reserve(key.priority, queueing, key.nesting.as_ref()).await
+    async fn reserve(
+        &self,
+        key: &Key,
+        binding: Option<&Binding>,
+        queueing: Queueing,
+    ) -> Result<Box<Reservation>, Failure> {
+        self.net.reserve(key.priority, queueing, key.nesting.as_ref(), binding).await
     }
 
     /// Takes out of `open` a batch that has room for a request of this size. Those that are too full for it are sent off.
@@ -194,7 +199,7 @@ impl Batcher {
         let batch = self.take_open(&mut alike, &member.size).unwrap_or_else(|| {
             let batch = Arc::<Batch>::default();
             batch.gathered.lock().leaves_by = member.leaves_by;
-            self.spawn(self.clone().send_off(key.clone(), batch.clone()));
+            self.spawn(self.clone().send_off(key.clone(), member.binding.clone(), batch.clone()));
             batch
         });
         let member_left = batch.member_left.clone();
@@ -228,11 +233,12 @@ impl Batcher {
     }
 
     /// Sees a batch through, from its first request to its answers.
-    async fn send_off(self: Arc<Self>, key: Key, batch: Arc<Batch>) {
+    async fn send_off(self: Arc<Self>, key: Key, binding: Option<Arc<Binding>>, batch: Arc<Batch>) {
         let admitted = async {
             let time_is_up = first_of(self.time_is_up(&batch), self.engine.0.closing());
             let filled = first_of(batch.is_full.notified(), time_is_up);
-            let reserved = self.reserve(&key, if key.no_wait { Queueing::Never } else { Queueing::IfRoom });
+            let reserved =
+                self.reserve(&key, binding.as_deref(), if key.no_wait { Queueing::Never } else { Queueing::IfRoom });
             if key.case.binding.is_none() {
                 filled.await;
                 return (self.engine.now(), reserved.await);

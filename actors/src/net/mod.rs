@@ -218,17 +218,18 @@ impl LoadedNet {
 
     /// Admits a batch before its members are settled, so that it goes on filling while it is queued.
     ///
-    /// `key` is that of its members, if ops have asked for them.
+    /// `key` is that of its members, if ops have asked for them, and `binding` that of its sessions.
     pub async fn reserve(
         &self,
         priority: Priority,
         queueing: Queueing,
         key: Option<&BatchKey>,
+        binding: Option<&Binding>,
     ) -> Result<Box<Reservation>, Failure> {
         let (held_locks, asked) = (key.map(|key| &key.held_locks[..]), self.context.watcher().note_request());
         let queues_as_inner = key.is_some_and(|key| self.lets_queue(key.nesting));
         let request = AdmissionRequest { priority, queueing, held_locks, queues_as_inner, is_accepted: true, asked };
-        self.admission.admit(request).await.map(Box::new)
+        self.admission_for(binding).admit(request).await.map(Box::new)
     }
 
     /// Runs the net, and gives a value for each of the plan's outputs. Dropping the future cancels the run.

@@ -15,7 +15,7 @@ pub(crate) use encoder::Encoder;
 use folder::{Files, TOKENIZER};
 use padding::Padding;
 pub(crate) use padding::floats;
-use ringmail::{Engine, Graph, Net};
+use ringmail::{Engine, Graph, Health, Net};
 use ringmail_generate::{Folder, Generator};
 pub(crate) use signature::{Port, Signature};
 pub(crate) use tokenizer::{Cut, Tokens};
@@ -92,8 +92,11 @@ impl Model {
         let load = |graph, batching| options::tensors(engine, engine.load(graph), &declared, settings, batching);
         let net = 'loaded: {
             if let Some((batching, padding)) = batching.clone().zip(Padding::of(&declared)) {
-                match load(graph, Some(padding.apply(batching, &declared)))?.await {
-                    Ok(net) if padding.is_harmless(&net, &declared).await => break 'loaded net,
+                let batching = padding.apply(batching.max_elements(options::batch_tokens(engine, settings)), &declared);
+                match load(graph, Some(batching))?.await {
+                    Ok(net) if net.plan().is_unpadded() || padding.is_harmless(&net, &declared).await => {
+                        break 'loaded net;
+                    }
                     _ => {
                         tracing::info!(model = name, "it cannot be padded, so only requests of one length share a run")
                     }
@@ -109,10 +112,12 @@ impl Model {
 
     /// Why it cannot run, if it cannot.
     pub fn trouble(&self, engine: &Engine) -> Option<String> {
-        let plan = self.net.plan();
+        // Of replicas, the plan shows just one.
+        let plan = (self.net.health() == Health::Down).then(|| self.net.plan())?;
         let devices = engine.devices();
         let mut used = devices.iter().filter(|info| plan.summary().iter().any(|part| part.device == info.device()));
-        used.find_map(|info| Some(format!("{} was lost: {}", info.device(), info.why_lost()?)))
+        let lost = used.find_map(|info| Some(format!("{} was lost: {}", info.device(), info.why_lost()?)));
+        lost.or_else(|| Some("a host that it needs is down".into()))
     }
 
     pub fn encoder(&self) -> Result<&Encoder> {

@@ -13,19 +13,39 @@ use crate::settings::{Count, ModelSettings, StateSettings};
 const MOST_SHARED: usize = 64;
 /// One run computes while the next is copied in.
 const RUNS_ON_A_GPU: usize = 2;
+/// A CPU's products are at full speed with so many tokens, and more would only make each request wait longer.
+const TOKENS_ON_A_CPU: usize = 512;
+const TOKENS_ON_A_GPU: usize = 16_384;
 
-/// Chooses the devices, and says how many runs at once keep them busy.
-fn place(engine: &Engine, load: Load, settings: &ModelSettings) -> (Load, usize) {
-    let healthy = engine.devices().into_iter().filter(|info| info.is_healthy());
-    let gpu = healthy.map(|info| info.device()).find(|device| device.gpu_index().is_some());
-    let device = settings.place.or(gpu).unwrap_or(Device::CPU);
-    let runs = if device.gpu_index().is_some() { RUNS_ON_A_GPU } else { cores() };
-    (settings.precision.into_iter().fold(load.place(device), Load::precision), runs)
+/// Where a model runs: where its settings say, or else on every GPU that works, or else on the CPU.
+fn devices(engine: &Engine, settings: &ModelSettings) -> Vec<Device> {
+    if let Some(device) = settings.place {
+        return vec![device];
+    }
+    let healthy = engine.devices().into_iter().filter(|info| info.is_healthy()).map(|info| info.device());
+    let gpus: Vec<_> = healthy.filter(|device| device.gpu_index().is_some()).collect();
+    if gpus.is_empty() { vec![Device::CPU] } else { gpus }
+}
+
+/// Also says whether that is on GPUs.
+fn place(engine: &Engine, load: Load, settings: &ModelSettings) -> (Load, bool) {
+    let devices = devices(engine, settings);
+    let load = match devices[..] {
+        [device] => load.place(device),
+        _ => load.replicas(devices.iter().map(Device::to_string)),
+    };
+    (settings.precision.into_iter().fold(load, Load::precision), devices[0].gpu_index().is_some())
 }
 
 pub(super) fn decoder(engine: &Engine, load: Load, settings: &ModelSettings) -> Load {
     let (load, _) = place(engine, load.pages(settings.pages_mb.mb()), settings);
-    settings.max_runs.map(Count::get).into_iter().fold(load, Load::max_runs)
+    settings.max_runs.map(Count::get).into_iter().fold(load, Load::max_runs_per_replica)
+}
+
+/// The most tokens in a batch of texts.
+pub(super) fn batch_tokens(engine: &Engine, settings: &ModelSettings) -> usize {
+    let usual = if devices(engine, settings)[0].gpu_index().is_some() { TOKENS_ON_A_GPU } else { TOKENS_ON_A_CPU };
+    settings.max_batch_tokens.map_or(usual, Count::get)
 }
 
 pub(super) fn tensors(
@@ -35,9 +55,10 @@ pub(super) fn tensors(
     settings: &ModelSettings,
     batching: Option<Batching>,
 ) -> Result<Load> {
-    let (mut load, runs) = place(engine, load, settings);
+    let (mut load, is_on_gpus) = place(engine, load, settings);
+    let runs = if is_on_gpus { RUNS_ON_A_GPU } else { cores() };
     // Requests beyond these wait, and that is when batches fill. So a lone request waits for nobody.
-    load = load.max_runs(settings.max_runs.map_or(runs, Count::get));
+    load = load.max_runs_per_replica(settings.max_runs.map_or(runs, Count::get));
     for state in &settings.state {
         load = load.session_state(pair(state, declared)?);
     }
