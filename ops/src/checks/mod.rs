@@ -10,6 +10,7 @@ use ringmail_devices::{DType, Element, Shape, Tensor, Value, ValueInternals, ele
 use smallvec::SmallVec;
 
 use crate::cpu::elementwise::gather::Indices;
+use crate::cpu::elementwise::wide::not_among;
 use crate::{Arg, Args, Inputs, OpError, OpResult};
 
 /// The error for an argument whose value the op does not take.
@@ -20,12 +21,6 @@ pub(crate) fn bad_arg(name: &str, value: impl Display, expected: impl Display) -
 /// The error for an input of the wrong shape.
 pub(crate) fn bad_shape(index: usize, shape: &[usize], expected: impl Display) -> OpError {
     OpError::input(index, format!("is {shape:?}, expected {expected}"))
-}
-
-/// The error for an input whose type is none of `dtypes`.
-pub(crate) fn not_among(index: usize, dtype: DType, dtypes: &[DType]) -> OpError {
-    let names: Vec<_> = dtypes.iter().map(|dtype| dtype.name()).collect();
-    OpError::input(index, format!("is {dtype}, expected {}", names.join(" or ")))
 }
 
 /// An integer argument that must be at least `least`.

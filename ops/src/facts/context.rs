@@ -9,7 +9,7 @@ use super::axes::{Axes, Axis, AxisMap, AxisSource};
 use super::fact::{Dims, Fact, SMALL_LEN};
 use super::symbols::{Dim, Symbols};
 use crate::OpError;
-use crate::cpu::elementwise::wide::Class;
+use crate::cpu::elementwise::wide::{Class, not_among};
 use crate::plain_path::PlainPath;
 
 /// Why a rule has stopped. What it has set by then still holds.
@@ -102,7 +102,7 @@ impl FactContext<'_> {
     /// Refuses an input that is known to have none of these types.
     pub(crate) fn require_among(&self, index: usize, dtypes: &[DType]) -> Deduced {
         match self.dtype(index) {
-            Some(own) if !dtypes.contains(&own) => Err(crate::checks::not_among(index, own, dtypes).into()),
+            Some(own) if !dtypes.contains(&own) => Err(not_among(index, own, dtypes).into()),
             _ => Ok(()),
         }
     }

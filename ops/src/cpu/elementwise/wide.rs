@@ -50,6 +50,12 @@ impl Class {
     }
 }
 
+/// The error for an input whose type is none of `dtypes`.
+pub(crate) fn not_among(index: usize, dtype: DType, dtypes: &[DType]) -> OpError {
+    let names: Vec<_> = dtypes.iter().map(|dtype| dtype.name()).collect();
+    OpError::input(index, format!("is {dtype}, expected {}", names.join(" or ")))
+}
+
 /// The one of `f32`, `f64`, `i64` and `u64` that holds every value of a type of number or bool.
 #[inline]
 pub fn wide_type(dtype: DType) -> DType {
