@@ -5,10 +5,10 @@ use std::collections::HashSet;
 use ringmail_devices::{DType, Shape};
 use ringmail_ops::Args;
 
-use super::convert::{Attributes, Converted, Converter, Scope, helper};
+use super::convert::{Converted, Converter, Scope, helper};
 use super::hints::Hint;
 use super::lower::Node;
-use super::proto::{Attribute, Declared, Graph};
+use super::proto::{Attribute, Attributes, Declared, Graph};
 use super::tensor::widened;
 use crate::import::missing::Refusal;
 use crate::{Dimension, Loop, Name, Net, OpDef, OpKind, Sweep};

@@ -10,7 +10,7 @@ use super::functions::Functions;
 use super::hints::{Hint, Hints, ignores_types};
 use super::lower::{self, NEWEST_OPSET, Rule, Rules, vendor};
 use super::order::running_order;
-use super::proto::{Attribute, Graph, Model, Node, Opsets, Stored};
+use super::proto::{Attribute, Attributes, Graph, Model, Node, Opsets, Stored};
 use super::tensor::is_half;
 use crate::import::missing::{Missing, Refusal};
 use crate::import::{ImportError, Options};
@@ -19,9 +19,6 @@ use crate::{Limits, Name, Net, OpDef};
 
 /// An error here means that the model is malformed. What we merely lack goes to [`Converter::missing`].
 pub(super) type Converted<T = ()> = Result<T, String>;
-
-/// A node's attributes, with references to those of a function's call resolved.
-pub(super) type Attributes<'m> = Vec<(&'m str, &'m Attribute)>;
 
 /// The model, or one call of a function: what a graph shares with the bodies inside it.
 pub(super) struct Call<'m> {

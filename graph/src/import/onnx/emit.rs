@@ -3,11 +3,11 @@
 use ringmail_devices::DType;
 use ringmail_ops::Registry;
 
-use super::convert::{Attributes, Converter, cast};
+use super::convert::{Converter, cast};
 use super::hints::Hint;
 use super::lower::vendor::{self, Recipe, STEP_OPSET, Step};
 use super::lower::{self, Rule};
-use super::proto::Attribute;
+use super::proto::{Attribute, Attributes};
 use crate::import::missing::Refusal;
 use crate::{Name, OpDef, OpKind};
 

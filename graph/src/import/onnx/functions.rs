@@ -4,8 +4,8 @@ use std::collections::HashMap;
 
 use ringmail_ops::Arg;
 
-use super::convert::{Attributes, Call, Converted, Converter, Scope};
-use super::proto::{Attribute, Function, Node};
+use super::convert::{Call, Converted, Converter, Scope};
+use super::proto::{Attribute, Attributes, Function, Node};
 use crate::import::missing::Refusal;
 use crate::{Limits, Name, OpDef};
 

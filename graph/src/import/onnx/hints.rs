@@ -6,8 +6,7 @@ use ringmail_devices::{DType, Tensor};
 use ringmail_ops::Arg;
 use ringmail_ops::builtin::Narrow;
 
-use super::convert::Attributes;
-use super::proto::{Attribute, Declared};
+use super::proto::{Attribute, Attributes, Declared};
 use super::tensor::widened;
 use crate::{Dimension, OpDef};
 

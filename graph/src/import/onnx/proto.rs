@@ -17,6 +17,9 @@ use crate::{Limits, TensorType};
 /// The version of each domain's op set. The standard's own domain has the empty name.
 pub(super) type Opsets = HashMap<String, i64>;
 
+/// A node's attributes, with references to those of a function's call resolved.
+pub(super) type Attributes<'m> = Vec<(&'m str, &'m Attribute)>;
+
 /// A tensor, unless its type is one that we lack.
 pub(super) type Stored = Result<Tensor, Refusal>;
 

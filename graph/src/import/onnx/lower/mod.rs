@@ -20,8 +20,7 @@ pub(super) use node::Node;
 use ringmail_devices::DType;
 use ringmail_ops::Arg;
 
-use super::convert::Attributes;
-use super::proto::Attribute;
+use super::proto::{Attribute, Attributes};
 use super::tensor::{element_type, is_half};
 use crate::OpDef;
 use crate::import::missing::Refusal;
