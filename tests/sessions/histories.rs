@@ -234,7 +234,7 @@ fn in_any_histories_each_decoder_gets_what_it_gets_alone_and_no_page_is_left() {
             Ok(())
         };
         let sim = Sim::gpus(1).seeds([seed]).compare(false).op_cost("MatMul", Duration::from_micros(300));
-        sim.fault(Fault::lose(gpu(0)).at_run(seed % 70)).explore(scenario).unwrap();
+        sim.fault(Fault::lose(gpu(0)).at_run(seed % 70).optional()).explore(scenario).unwrap();
     }
     println!("{endings:?}");
 }

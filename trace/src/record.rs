@@ -161,7 +161,7 @@ pub struct RunRecord {
     #[serde(skip)]
     pub net: Arc<Outline>,
     /// Tells its net from others of the same name. Nets that were loaded later have larger ones. It is 0 in version 1.
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "is_zero")]
     pub net_id: u64,
     /// How many runs of the net started before it.
     #[serde(rename = "run")]
@@ -192,6 +192,10 @@ pub struct RunRecord {
     /// The steps that ran, in the outline's order.
     #[serde(skip)]
     pub spans: Vec<Span>,
+}
+
+fn is_zero(number: &u64) -> bool {
+    *number == 0
 }
 
 impl Node {

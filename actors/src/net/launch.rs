@@ -189,7 +189,7 @@ impl LoadedNet {
             number: (!self.is_init).then_some(params.number),
             priority: request.priority,
             parent: request.parent,
-            calls,
+            calls: calls.filter(|_| !self.is_leaf),
             timing: request.timing,
             callbacks: Mutex::new(request.callbacks),
             remote: assignment.map(|assignment| assignment.hooks),

@@ -44,7 +44,7 @@ pub(crate) struct Root {
     pub number: Option<u64>,
     pub priority: Priority,
     pub parent: Option<Box<Parent>>,
-    /// It is there if the run is to be compared with the sequential interpreter.
+    /// It is there if the run is to be compared with the sequential interpreter, and its ops may make requests.
     pub calls: Option<Arc<Calls>>,
     pub timing: Option<Arc<RunTiming>>,
     pub callbacks: Mutex<Vec<Option<Callback>>>,

@@ -122,3 +122,14 @@ async fn health_says_when_a_gpu_is_lost_or_the_engine_has_stopped() {
     rig.engine.shutdown();
     rig.get("/v2/models/cpu/ready").await.refused(503, "the engine runs nothing");
 }
+
+#[tokio::test]
+async fn a_model_is_on_every_gpu_and_outlives_one() {
+    let engine = builder().simulate_gpus(2).fault(Fault::lose(Device::gpu(0)));
+    let rig = Rig::with(Files::new().with("m.pbtxt", scale(2.0)), engine, "models.m.path = 'm.pbtxt'").await;
+    for _ in 0..4 {
+        assert_eq!(rig.post("/v2/models/m/infer", one_float(1.0)).await.output(), [2.0]);
+    }
+    assert!(!rig.engine.devices()[1].is_healthy());
+    assert_eq!(rig.get("/v2/health/ready").await.json(), json!({"ready": true}));
+}

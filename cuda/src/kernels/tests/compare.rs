@@ -95,10 +95,11 @@ pub(super) fn agree(got: &Tensor, expected: &Tensor, tolerance: f64) -> bool {
     (got.dtype(), got.shape()) == (expected.dtype(), expected.shape()) && a.iter().zip(&b).all(near)
 }
 
-/// Whether the case can be placed on a GPU, which holds no strings.
+/// Whether the case can be placed on a GPU, which holds no strings and has no kernel for the types of a plain path.
 pub(super) fn suits_gpu(case: &Case) -> bool {
     let outputs = case.run().unwrap_or_default();
-    case.create_in(&REGISTRY).is_ok_and(|(_, schema)| schema.runs_on_gpu())
+    let dtype_of = |index: usize| case.inputs.get(index).map(Tensor::dtype);
+    case.create_in(&REGISTRY).is_ok_and(|(op, schema)| schema.runs_on_gpu() && !op.traits().is_plain_for(dtype_of))
         && case.inputs.iter().chain(outputs.iter().flatten()).all(|tensor| tensor.dtype() != DType::String)
 }
 
