@@ -16,18 +16,20 @@ __device__ __forceinline__ unsigned to_half(float x) {
 
 __device__ __forceinline__ unsigned to_bfloat(float x) { return x != x ? 0x7fc0u : round_off(__float_as_uint(x), 16); }
 
-// A float is cut towards zero and held within the range, with NaN as zero. An integer keeps its bits.
-__device__ __forceinline__ u64 to_integer(double x, bool is_signed) {
+// A float is cut towards zero and held within the range. An integer keeps its bits.
+// NaN becomes the least int32 or int64, and zero in the other types.
+__device__ __forceinline__ u64 to_integer(double x, int type) {
     const double half_range = 9223372036854775808.0;
-    if (!is_signed) return x >= 2 * half_range ? ~0ull : x > 0 ? (u64)x : 0;
-    return x >= half_range ? ~0ull >> 1 : x <= -half_range ? 1ull << 63 : x == x ? (u64)(i64)x : 0;
+    if (x != x) return type == I64 ? 1ull << 63 : type == I32 ? 1ull << 31 : 0;
+    if (type == U64) return x >= 2 * half_range ? ~0ull : x > 0 ? (u64)x : 0;
+    return x >= half_range ? ~0ull >> 1 : x <= -half_range ? 1ull << 63 : (u64)(i64)x;
 }
-__device__ __forceinline__ u64 to_integer(i64 x, bool) { return x; }
-__device__ __forceinline__ u64 to_integer(u64 x, bool) { return x; }
+__device__ __forceinline__ u64 to_integer(i64 x, int) { return x; }
+__device__ __forceinline__ u64 to_integer(u64 x, int) { return x; }
 
 // Stores up to four of `count` elements, from element `i` on.
 template <class Wide> __device__ __forceinline__ void store(void* y, int type, i64 i, i64 count, const Four<Wide>& x) {
-    auto integer = [=](Wide value) { return to_integer(value, type != U64); };
+    auto integer = [=](Wide value) { return to_integer(value, type); };
     auto narrow = [=](Wide value) { return type == F16 ? to_half((float)value) : to_bfloat((float)value); };
     switch (type) {
         case F32: store_mapped((float*)y + i, count, [](Wide value) { return (float)value; }, x); break;

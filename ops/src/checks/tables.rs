@@ -76,6 +76,21 @@ impl Table {
         Ok(table)
     }
 
+    /// A table in which a key that is listed twice has the first position, and NaN is no key.
+    pub fn of_first_equal(keys: &Tensor) -> OpResult<Table> {
+        let mut table = Table::new(keys)?;
+        if table.dtype == DType::F64 {
+            table.numbers.remove(&float_key(f64::NAN));
+        }
+        let lasts = table.find_in(&converted(keys, table.dtype)?, &crate::stop::Never)?;
+        let mut firsts = vec![ABSENT; lasts.len()];
+        for (at, &last) in lasts.iter().enumerate().rev().filter(|(_, last)| **last != ABSENT) {
+            firsts[last as usize] = at as u32;
+        }
+        table.texts.values_mut().chain(table.numbers.values_mut()).for_each(|at| *at = firsts[*at as usize]);
+        Ok(table)
+    }
+
     pub fn holds_text(&self) -> bool {
         self.dtype == DType::String
     }

@@ -12,7 +12,7 @@ use crate::{Args, Op, OpContext, OpError, OpResult, Registry};
 
 pub(super) fn register(registry: &mut Registry) {
     let names = "keys_floats keys_int64s keys_strings keys_tensor values_floats values_int64s values_strings \
-        values_tensor default_float default_int64 default_string default_tensor classes_strings";
+        values_tensor default_float default_int64 default_string default_tensor classes_strings first_equal";
     registry.add("LabelEncoder", schema(1, "Replaces each element by its value in a table.", names), |spec| {
         if let Some(classes) = list_arg(spec.args, &["classes_strings"])? {
             return Encoder::both_ways(spec.args, &classes, &Vec::from_iter(0..classes.len() as i64).into());
@@ -58,7 +58,8 @@ impl Mapping {
         } else {
             all.as_mut_bytes()?.copy_from_slice(&[values.as_bytes()?, default.as_bytes()?].concat());
         }
-        Ok(Mapping { table: Table::new(keys)?, values: all })
+        let table = if args.flag("first_equal")? == Some(true) { Table::of_first_equal } else { Table::new };
+        Ok(Mapping { table: table(keys)?, values: all })
     }
 }
 

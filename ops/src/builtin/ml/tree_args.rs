@@ -150,6 +150,10 @@ impl Trees {
         let voters = voters.map(|(tree, node)| place(tree, node)).collect::<OpResult<Vec<_>>>()?;
         let mut votes = Vec::from_iter(voters.into_iter().zip(votes));
         votes.sort_by_key(|(voter, _)| *voter);
+        // As in ONNX Runtime, a regressor with one target takes only a leaf's first vote. skl2onnx relies on that.
+        if prefix == "target" && width == 1 {
+            votes.dedup_by_key(|(voter, _)| *voter);
+        }
 
         let mut branches = Branches::new(args, &["nodes_values", "nodes_values_as_tensor"], len)?;
         let (mut sources, mut end) = (Vec::with_capacity(len), 0);

@@ -23,14 +23,12 @@ struct Ngrams {
     tokens: Table,
     /// The n-grams as a tree: from a node and a token's number to the next node. The root is 0.
     edges: HashMap<[u32; 2], u32>,
-    /// For each node, the output that counts the n-gram which ends there.
-    columns: Vec<Option<usize>>,
+    /// For each node, the output that counts the n-gram which ends there, and the n-gram's weight.
+    columns: Vec<Option<(usize, f32)>>,
     longest: usize,
     most_skipped: usize,
     /// Whether an n-gram counts once however often it comes.
     counts_once: bool,
-    /// One for each output, or none.
-    weights: Vec<f32>,
     width: usize,
 }
 
@@ -44,6 +42,11 @@ impl Ngrams {
         let starts = counts_arg(args, "ngram_counts")?.unwrap_or_default();
         let indexes = counts_arg(args, "ngram_indexes")?.unwrap_or_default();
         let width = indexes.iter().max().map_or(0, |most| most.saturating_add(1));
+        let modes = [("TF", (false, false)), ("IDF", (true, true)), ("TFIDF", (false, true))];
+        let (counts_once, is_weighted) = choice_arg(args, "mode", &modes)?;
+        // There is one for each n-gram in the order of the pool, or none.
+        let weights: Vec<f32> = if is_weighted { vec_arg(args, &["weights"])? } else { Vec::new() };
+        check_len("weights", weights.len(), if weights.is_empty() { 0 } else { indexes.len() })?;
 
         let (mut edges, mut columns, mut listed) = (HashMap::new(), vec![None], 0);
         for (len, (at, &start)) in (1..).zip(starts.iter().enumerate()) {
@@ -57,17 +60,15 @@ impl Ngrams {
                     })
                 };
                 let node = gram.iter().fold(0, &mut step);
-                columns[node as usize] = indexes.get(listed).copied().filter(|_| len >= shortest);
+                let weight = weights.get(listed).copied().unwrap_or(1.0);
+                columns[node as usize] =
+                    indexes.get(listed).map(|&column| (column, weight)).filter(|_| len >= shortest);
                 listed += 1;
             }
         }
         check_len("ngram_indexes", indexes.len(), listed)?;
-        let modes = [("TF", (false, false)), ("IDF", (true, true)), ("TFIDF", (false, true))];
-        let (counts_once, is_weighted) = choice_arg(args, "mode", &modes)?;
-        let weights = if is_weighted { vec_arg(args, &["weights"])? } else { Vec::new() };
-        check_len("weights", weights.len(), if weights.is_empty() { 0 } else { width })?;
         let most_skipped = count_arg(args, "max_skip_count", 0)?.unwrap_or(0);
-        Ok(Ngrams { tokens, edges, columns, longest, most_skipped, counts_once, weights, width })
+        Ok(Ngrams { tokens, edges, columns, longest, most_skipped, counts_once, width })
     }
 
     fn count(&self, stop: &dyn Stop, row: &[u32], counts: &mut [f32]) -> OpResult {
@@ -81,12 +82,11 @@ impl Ngrams {
                 let Some(&next) = self.edges.get(&[node, token]).filter(|_| token != ABSENT) else { break };
                 node = next;
                 // A single token is the same whatever is skipped.
-                if let Some(column) = self.columns[node as usize].filter(|_| len > 1 || skipped == 0) {
-                    counts[column] = if self.counts_once { 1.0 } else { counts[column] + 1.0 };
+                if let Some((column, weight)) = self.columns[node as usize].filter(|_| len > 1 || skipped == 0) {
+                    counts[column] = if self.counts_once { weight } else { counts[column] + weight };
                 }
             }
         }
-        counts.iter_mut().zip(&self.weights).for_each(|(count, weight)| *count *= weight);
         Ok(())
     }
 }

@@ -49,10 +49,12 @@ macro_rules! convert {
 }
 
 // A float is cut towards zero, and an integer that does not fit wraps. Halves are made from `f32` on every device.
+// NaN becomes the least int32 or int64, as on x86, so that a missing value is not taken for category 0.
 convert! {
     f32, f64 => Floats, |x| x as Self, x as Self;
     f16, bf16 => Floats, |x| Self::from_f32(x as f32), Self::from_f32(x as f32);
-    i8, i16, i32, i64, u8, u16, u32 => Signed, |x| x as i64 as Self, x as Self;
+    i8, i16, u8, u16, u32 => Signed, |x| x as i64 as Self, x as Self;
+    i32, i64 => Signed, |x| if x.is_nan() { Self::MIN } else { x as i64 as Self }, x as Self;
     u64 => Unsigned, |x| x as Self, x as Self;
     bool => Signed, |x| x != 0.0, x != 0;
 }

@@ -1,6 +1,6 @@
 //! Classical machine learning, and ops on strings.
 
-use super::{Rule, keeping_all, rule};
+use super::{Lowered, Node, Rule, keeping_all, rule};
 
 pub(super) const RULES: &[Rule] = &[
     rule("ai.onnx.ml.ArrayFeatureExtractor", 1, keeping_all),
@@ -10,7 +10,7 @@ pub(super) const RULES: &[Rule] = &[
     rule("ai.onnx.ml.DictVectorizer", 1, keeping_all),
     rule("ai.onnx.ml.FeatureVectorizer", 1, keeping_all),
     rule("ai.onnx.ml.Imputer", 1, keeping_all),
-    rule("ai.onnx.ml.LabelEncoder", 1, keeping_all),
+    rule("ai.onnx.ml.LabelEncoder", 1, label_encoder),
     rule("ai.onnx.ml.LinearClassifier", 1, keeping_all),
     rule("ai.onnx.ml.LinearRegressor", 1, keeping_all),
     rule("ai.onnx.ml.Normalizer", 1, keeping_all),
@@ -30,3 +30,11 @@ pub(super) const RULES: &[Rule] = &[
     rule("TfIdfVectorizer", 9, keeping_all),
     rule("com.microsoft.Tokenizer", 1, keeping_all),
 ];
+
+/// Opset 4 has NaN match NaN, and the last of equal keys win. In opsets 2 and 3, ONNX Runtime takes the first equal key.
+fn label_encoder(node: &mut Node<'_>) -> Lowered {
+    if (2..4).contains(&node.opset()) {
+        node.set("first_equal", true);
+    }
+    keeping_all(node)
+}
