@@ -63,7 +63,7 @@ pub struct EngineFlags {
     /// Where the worker NAME listens, such as tcp/127.0.0.1:7447, or `simulated`; repeatable
     #[arg(long, value_name = "NAME=ENDPOINT", value_parser = host)]
     pub host: Vec<(String, String)>,
-    /// Allow tcp/ endpoints beyond loopback, with no encryption and no check of who connects
+    /// Allow tcp/ endpoints beyond loopback, with no encryption and no check of who connects. It also lets `serve` listen beyond loopback with no API key
     #[arg(long)]
     pub insecure: bool,
 }

@@ -46,6 +46,8 @@ pub fn serve(flags: &ServeFlags, out: &mut impl Write) -> Outcome {
 }
 
 async fn run(flags: &ServeFlags, engine: &Engine, settings: Settings, out: &mut impl Write) -> Outcome {
+    #[cfg(unix)]
+    Listener::raise_file_limit(&settings);
     // An address that is refused or taken shows before a long load.
     let listener = Listener::bind(&flags.listen, &settings).await.map_err(refused)?;
     let server = {

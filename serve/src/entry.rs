@@ -102,12 +102,22 @@ impl Entry {
     /// Takes some of the model's own places, so that a flood of requests for it keeps no other model's out.
     pub fn admit(self: &Arc<Self>, places: u32) -> Result<Ticket> {
         let model = self.model()?;
-        let _places = self.places.clone().try_acquire_many_owned(places).map_err(|_| {
+        let places = self.places.clone().try_acquire_many_owned(places).map_err(|_| {
             self.counts.lock().refused += 1;
             let (name, most) = (&self.name, self.settings.max_requests.get());
             Kind::Overloaded.error(format_args!("the model `{name}` is at its max_requests of {most}; try again later"))
         })?;
-        Ok(Ticket { entry: self.clone(), model, usage: Usage::default(), issued: Instant::now(), run: None, _places })
+        Ok(self.ticket(model, places))
+    }
+
+    /// Waits for one place, behind those that wait already.
+    pub async fn admit_in_turn(self: &Arc<Self>) -> Result<Ticket> {
+        let place = self.places.clone().acquire_owned().await.map_err(|why| Kind::Internal.error(why))?;
+        Ok(self.ticket(self.model()?, place))
+    }
+
+    fn ticket(self: &Arc<Self>, model: Arc<Model>, _places: OwnedSemaphorePermit) -> Ticket {
+        Ticket { entry: self.clone(), model, usage: Usage::default(), issued: Instant::now(), run: None, _places }
     }
 }
 

@@ -1,6 +1,6 @@
 //! Starts a decoder's streams for a request of any protocol.
 
-use futures_util::stream::{BoxStream, select_all};
+use futures_util::stream::{self, BoxStream, select_all};
 use futures_util::{StreamExt, TryStreamExt};
 use ringmail_generate::{Message, Options, Token};
 use serde::Deserialize;
@@ -113,5 +113,12 @@ pub(crate) async fn start(
     }
     ticket.usage.rows = streams.len();
     ticket.usage.prompt_tokens = prompts.iter().map(Vec::len).sum();
-    Ok(select_all(streams).boxed())
+    // The wait for pages has no other limit.
+    let (mut tokens, time_left) = (select_all(streams).boxed(), ticket.time_left());
+    let all = async move {
+        let first = tokio::time::timeout(time_left, tokens.next()).await;
+        let first = first.map_err(|_| Kind::Deadline.error("no token has come within the model's timeout_ms"))?;
+        Ok::<_, Error>(stream::iter(first).chain(tokens))
+    };
+    Ok(stream::once(all).try_flatten().boxed())
 }

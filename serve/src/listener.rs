@@ -1,7 +1,7 @@
 //! Accepts connections, on which HTTP and gRPC share one port, and closes those that are too slow.
 
 use std::convert::Infallible;
-use std::io;
+use std::io::{self, IoSlice};
 use std::net::SocketAddr;
 use std::pin::{Pin, pin};
 use std::sync::Arc;
@@ -18,10 +18,10 @@ use hyper_util::server::conn::auto::Builder;
 use parking_lot::Mutex;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
-use tokio::io::{AsyncRead, AsyncWrite};
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::task::JoinSet;
-use tokio::time::{Instant, sleep, sleep_until, timeout};
+use tokio::time::{Instant, sleep, timeout};
 use tokio_rustls::TlsAcceptor;
 use tower::ServiceExt;
 
@@ -36,6 +36,12 @@ const EXCESS: usize = 64;
 const GRACE: Duration = Duration::from_secs(2);
 const STREAMS_ON_A_CONNECTION: u32 = 1024;
 const LONGEST_HEAD: usize = 64 << 10;
+/// HTTP/2 closes a connection whose small unread frames, at up to 256 bytes each, come to half of its window. So that window
+/// is far above a stream's, which a backlog of small messages may fill.
+const STREAM_WINDOW: u32 = 1 << 20;
+const CONNECTION_WINDOW: u32 = 64 << 20;
+/// A write of up to so many bytes may be just HTTP/2's pings, which must not keep an idle connection open.
+const LONGEST_PINGS: usize = 64;
 
 /// An address that a server may listen on.
 pub struct Listener {
@@ -83,6 +89,26 @@ impl Listener {
         let tls = settings.tls.as_ref().map(acceptor).transpose()?;
         let socket = TcpListener::bind(&addresses[..]).await.map_err(failed)?;
         Ok(Listener { address: socket.local_addr().map_err(failed)?, socket, tls })
+    }
+
+    /// Raises the process's soft limit on open files to fit `limits.connections`, or warns if the hard limit is too low.
+    ///
+    /// A connection that gets no file descriptor waits unanswered, where it should be refused.
+    #[cfg(unix)]
+    pub fn raise_file_limit(settings: &Settings) {
+        /// For models, traces and the engine's own connections.
+        const OTHER_FILES: usize = 1024;
+        let needed = settings.limits.connections.get().saturating_add(EXCESS + OTHER_FILES) as libc::rlim_t;
+        let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+        // SAFETY: the pointer is to a live `rlimit`.
+        if unsafe { libc::getrlimit(libc::RLIMIT_NOFILE, &mut limit) } != 0 || limit.rlim_cur >= needed {
+            return;
+        }
+        limit.rlim_cur = needed.min(limit.rlim_max);
+        // SAFETY: as above.
+        if unsafe { libc::setrlimit(libc::RLIMIT_NOFILE, &limit) } != 0 || limit.rlim_cur < needed {
+            tracing::warn!("limits.connections needs {needed} open files, which is more than this process may have");
+        }
     }
 
     /// The address, with the port that it got.
@@ -180,18 +206,20 @@ impl Connection {
         builder.http1().header_read_timeout(None).max_buf_size(4 * LONGEST_HEAD);
         builder.http2().timer(TokioTimer::new()).keep_alive_interval(patience).keep_alive_timeout(patience);
         builder.http2().max_concurrent_streams(STREAMS_ON_A_CONNECTION).max_header_list_size(LONGEST_HEAD as u32);
-        let mut connection = pin!(builder.serve_connection(TokioIo::new(stream), service));
-        let patience = tokio::select! {
+        builder.http2().initial_stream_window_size(STREAM_WINDOW).initial_connection_window_size(CONNECTION_WINDOW);
+        let socket = Socket { stream, activity: activity.clone(), unsent: None };
+        let mut connection = pin!(builder.serve_connection(TokioIo::new(socket), service));
+        let (grace, to_read) = tokio::select! {
             _ = &mut connection => return,
-            () = activity.idle_for(patience) => GRACE.min(patience),
-            () = self.server.draining() => GRACE,
+            () = activity.idle_for(patience, patience) => (GRACE.min(patience), GRACE.min(patience)),
+            () = self.server.draining() => (GRACE, GRACE.max(patience)),
         };
         // This lets requests under way end, and tells the client to send no more.
         connection.as_mut().graceful_shutdown();
         drop(activity.busy());
         tokio::select! {
             _ = connection => {}
-            () = activity.idle_for(patience) => {}
+            () = activity.idle_for(grace, to_read) => {}
         }
     }
 }
@@ -200,28 +228,101 @@ trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
 
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
 
-/// How many of a connection's requests wait for the server, and when one last did. With none, it waits for its client.
+/// A connection's stream. It is active for as long as its client takes what is written.
+struct Socket {
+    stream: Box<dyn Stream>,
+    activity: Activity,
+    unsent: Option<Unsent>,
+}
+
+impl Socket {
+    fn note<T>(&mut self, outcome: Poll<T>) -> Poll<T> {
+        if outcome.is_pending() != self.unsent.is_some() {
+            self.unsent = outcome.is_pending().then(|| self.activity.unsent(Bytes::new()));
+        }
+        outcome
+    }
+}
+
+impl AsyncRead for Socket {
+    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_read(cx, buf)
+    }
+}
+
+impl AsyncWrite for Socket {
+    fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &[u8]) -> Poll<io::Result<usize>> {
+        self.poll_write_vectored(cx, &[IoSlice::new(buf)])
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bufs: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        let written = Pin::new(&mut self.stream).poll_write_vectored(cx, bufs);
+        if matches!(written, Poll::Ready(Ok(len)) if len > LONGEST_PINGS) {
+            self.activity.0.lock().since = Instant::now();
+        }
+        self.note(written)
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        self.stream.is_write_vectored()
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        let flushed = Pin::new(&mut self.stream).poll_flush(cx);
+        self.note(flushed)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.stream).poll_shutdown(cx)
+    }
+}
+
+/// Whether a connection waits for the server or for its client, and since when.
 #[derive(Clone)]
-struct Activity(Arc<Mutex<(usize, Instant)>>);
+struct Activity(Arc<Mutex<Waits>>);
+
+#[derive(Clone, Copy)]
+struct Waits {
+    /// The requests that wait for the server.
+    busy: usize,
+    /// The writes and the parts of answers that wait for the client to take them.
+    unsent: usize,
+    /// When a request last waited for the server, or the client last took some of an answer.
+    since: Instant,
+}
 
 struct Busy(Activity);
 
+/// Bytes that count as unsent until hyper drops them. The socket alone would not show those that wait for HTTP/2's window.
+struct Unsent(Activity, Bytes);
+
 impl Activity {
     fn new() -> Activity {
-        Activity(Arc::new(Mutex::new((0, Instant::now()))))
+        Activity(Arc::new(Mutex::new(Waits { busy: 0, unsent: 0, since: Instant::now() })))
     }
 
     fn busy(&self) -> Busy {
-        self.0.lock().0 += 1;
+        self.0.lock().busy += 1;
         Busy(self.clone())
     }
 
-    async fn idle_for(&self, patience: Duration) {
+    fn unsent(&self, bytes: Bytes) -> Unsent {
+        self.0.lock().unsent += 1;
+        Unsent(self.clone(), bytes)
+    }
+
+    /// `to_read` takes the place of `patience` while the client has something left to take.
+    async fn idle_for(&self, patience: Duration, to_read: Duration) {
         loop {
-            let (busy, since) = *self.0.lock();
+            let Waits { busy, unsent, since } = *self.0.lock();
+            let left = if unsent > 0 { to_read } else { patience }.saturating_sub(since.elapsed());
             match busy {
-                0 if since.elapsed() >= patience => return,
-                0 => sleep_until(since + patience).await,
+                0 if left.is_zero() => return,
+                0 => sleep(left.min(patience)).await,
                 _ => sleep(patience).await,
             }
         }
@@ -230,8 +331,21 @@ impl Activity {
 
 impl Drop for Busy {
     fn drop(&mut self) {
-        let mut state = self.0.0.lock();
-        *state = (state.0 - 1, Instant::now());
+        let mut waits = self.0.0.lock();
+        waits.busy -= 1;
+        waits.since = Instant::now();
+    }
+}
+
+impl AsRef<[u8]> for Unsent {
+    fn as_ref(&self) -> &[u8] {
+        &self.1
+    }
+}
+
+impl Drop for Unsent {
+    fn drop(&mut self) {
+        self.0.0.lock().unsent -= 1;
     }
 }
 
@@ -249,7 +363,7 @@ impl http_body::Body for Watched {
     fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, axum::Error>>> {
         let (busy, frame) = (self.activity.busy(), Pin::new(&mut self.body).poll_frame(cx));
         self.busy = frame.is_pending().then_some(busy);
-        frame
+        frame.map_ok(|frame| frame.map_data(|bytes| Bytes::from_owner(self.activity.unsent(bytes))))
     }
 
     fn is_end_stream(&self) -> bool {

@@ -48,6 +48,8 @@ pub(crate) struct Turn<'a> {
     id: SequenceId,
     /// Whether the sequence is forgotten when this is dropped.
     ends: bool,
+    /// The sequence that had this id before, which comes back if this one fails to start.
+    replaced: Option<Arc<Sequence>>,
 }
 
 impl Sequences {
@@ -64,7 +66,7 @@ impl Sequences {
         drop(ended);
     }
 
-    /// Starts a sequence, in place of any with that id. It is forgotten again unless its first run succeeds.
+    /// Starts a sequence, in place of any with that id. That is undone unless its first run succeeds.
     pub fn start(&self, scope: Scope, id: SequenceId, model: &Arc<Model>) -> Result<Turn<'_>> {
         let (session, last_used) = (model.net.session()?, Mutex::new(Instant::now()));
         let sequence = Arc::new(Sequence { model: model.clone(), session, last_used });
@@ -76,11 +78,11 @@ impl Sequences {
                 Kind::Overloaded.error(format_args!("{most} sequences are open, which is the model's max_sequences"))
             );
         }
-        own.insert(id.clone(), sequence.clone());
+        let replaced = own.insert(id.clone(), sequence.clone());
         if !std::mem::replace(&mut live.is_swept, true) {
             tokio::spawn(sweep(Arc::downgrade(&self.live), self.idle));
         }
-        Ok(Turn { sequence, owner: self, scope, id, ends: true })
+        Ok(Turn { sequence, owner: self, scope, id, ends: true, replaced })
     }
 
     pub fn resume(&self, scope: Scope, id: SequenceId) -> Result<Turn<'_>> {
@@ -89,7 +91,7 @@ impl Sequences {
                 let idle = self.idle;
                 invalid(format_args!("the sequence {id} has ended, was idle for {idle:?}, or needs sequence_start"))
             })?;
-        Ok(Turn { sequence, owner: self, scope, id, ends: false })
+        Ok(Turn { sequence, owner: self, scope, id, ends: false, replaced: None })
     }
 }
 
@@ -97,6 +99,7 @@ impl Turn<'_> {
     /// A run that fails leaves its sequence as it was, so that the client can send it again.
     pub fn succeed(mut self, is_last: bool) {
         self.ends = is_last;
+        self.replaced = None;
     }
 
     pub fn end(mut self) {
@@ -111,7 +114,10 @@ impl Drop for Turn<'_> {
             && let Some(own) = self.owner.live.lock().by_scope.get_mut(&self.scope)
             && own.get(&self.id).is_some_and(|known| Arc::ptr_eq(known, &self.sequence))
         {
-            own.remove(&self.id);
+            match self.replaced.take() {
+                Some(replaced) => own.insert(self.id.clone(), replaced),
+                None => own.remove(&self.id),
+            };
         }
     }
 }

@@ -1,6 +1,8 @@
 //! The protocol's service over gRPC.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::task::Poll;
 
 use axum::Router;
 use axum::body::Body;
@@ -8,7 +10,10 @@ use axum::extract::{Path, Request};
 use axum::response::{IntoResponse, Response};
 use axum::routing::post;
 use bytes::{Buf, BufMut, Bytes};
-use futures_util::{StreamExt, TryStreamExt, stream};
+use futures_util::stream::BoxStream;
+use futures_util::{FutureExt, StreamExt, TryStreamExt, stream};
+use serde_json::Value;
+use tokio::sync::oneshot::{self, error::TryRecvError};
 use tonic::codec::{Codec, CompressionEncoding, DecodeBuf, Decoder, EncodeBuf, Encoder};
 use tonic::server::Grpc;
 use tonic::{Status, Streaming};
@@ -19,6 +24,7 @@ use super::messages::{LoadRequest, ModelRequest, StreamResponse};
 use super::proto::{self, decode, encode};
 use super::{control, infer};
 use crate::body::{Charge, next_chunk, too_slow};
+use crate::entry::Ticket;
 use crate::error::{Error, Kind, Result};
 use crate::gate::{Access, Api, Call, grpc_status, guard};
 use crate::shared::Shared;
@@ -80,17 +86,68 @@ async fn answer(call: Call, method: String, bytes: Bytes) -> Result<Vec<u8>> {
     }
 }
 
-/// Nothing is awaited before the run is asked for, which keeps a stream's requests in order.
 async fn run(call: &Call, outline: &InferOutline, bytes: Bytes) -> Result<InferResponse> {
     let mut ticket = control::find(&call.server, &outline.model_name, &outline.model_version)?.admit(1)?;
     let request = proto::read_request(bytes)?;
     proto::response(outline, infer::infer(call, &mut ticket, request).await?)
 }
 
+/// A stream's request that is ready to run.
+struct Admitted {
+    ticket: Ticket,
+    request: infer::Request,
+    /// Dropping it lets the next request of its sequence in.
+    boundary: Option<oneshot::Sender<()>>,
+}
+
+/// A stream's requests under way that start or end a sequence, each with that sequence's id.
+#[derive(Default)]
+struct Boundaries(Vec<(Value, oneshot::Receiver<()>)>);
+
+impl Boundaries {
+    /// Waits for a start or an end before this request, whose outcome decides which state the request gets.
+    async fn pass(&mut self, request: &infer::Request) -> Option<oneshot::Sender<()>> {
+        let parameters = &request.parameters.0;
+        let id = parameters.get("sequence_id")?;
+        self.0.retain_mut(|(_, done)| done.try_recv() == Err(TryRecvError::Empty));
+        if let Some(index) = self.0.iter().position(|(known, _)| known == id) {
+            _ = self.0.swap_remove(index).1.await;
+        }
+        let is_set = |name: &str| parameters.get(name).is_some_and(|flag| *flag == true);
+        if !is_set("sequence_start") && !is_set("sequence_end") {
+            return None;
+        }
+        let (boundary, done) = oneshot::channel();
+        self.0.push((id.clone(), done));
+        Some(boundary)
+    }
+}
+
+/// It waits for a place, as a refusal would leave a gap before the requests that the client has sent behind it.
+async fn admit(call: &Call, outline: &InferOutline, bytes: Bytes, boundaries: &mut Boundaries) -> Result<Admitted> {
+    let entry = control::find(&call.server, &outline.model_name, &outline.model_version)?;
+    let ticket = entry.admit_in_turn().await?;
+    let request = proto::read_request(bytes)?;
+    let boundary = boundaries.pass(&request).await;
+    Ok(Admitted { ticket, request, boundary })
+}
+
 /// A request that fails gets a message that says so, and the stream goes on.
-async fn run_in_stream(call: Call, bytes: Bytes, _charge: Charge) -> Result<Vec<u8>> {
-    let outline = proto::outline(&bytes)?;
-    let (mut response, error_message) = match run(&call, &outline, bytes).await {
+///
+/// Nothing is awaited before the run is asked for, which keeps a stream's requests in order.
+async fn run_in_stream(
+    call: Call,
+    outline: InferOutline,
+    admitted: Result<Admitted>,
+    _charge: Charge,
+) -> Result<Vec<u8>> {
+    let run = async {
+        let Admitted { mut ticket, request, boundary } = admitted?;
+        let answer = infer::infer(&call, &mut ticket, request).await;
+        drop(boundary);
+        proto::response(&outline, answer?)
+    };
+    let (mut response, error_message) = match run.await {
         Ok(response) => (response, String::new()),
         Err(error) => (proto::response(&outline, Vec::new())?, error.to_string()),
     };
@@ -101,15 +158,38 @@ async fn run_in_stream(call: Call, bytes: Bytes, _charge: Charge) -> Result<Vec<
 async fn stream_infer(call: Call, request: Request) -> Response {
     let request = request.map(|body| metered(call.clone(), body));
     let service = tower::service_fn(|request: tonic::Request<Streaming<Bytes>>| {
-        let (call, draining) = (call.clone(), call.server.draining());
-        let start = move |bytes| {
-            let run = run_in_stream(call.clone(), bytes, call.charge.take());
-            async { run.await.map_err(|error| grpc_status(&error)) }
-        };
-        let answers = request.into_inner().take_until(draining).map_ok(start).try_buffered(STREAM_WINDOW);
-        std::future::ready(Ok(tonic::Response::new(answers.boxed())))
+        std::future::ready(Ok(tonic::Response::new(answers(call.clone(), request.into_inner()))))
     });
     framing(&call).streaming(service, request).await.into_response()
+}
+
+/// Admits a stream's requests one at a time, and runs several at once.
+fn answers(call: Call, messages: Streaming<Bytes>) -> BoxStream<'static, Result<Vec<u8>, Status>> {
+    let (draining, is_cut) = (call.server.draining(), Arc::new(AtomicBool::new(false)));
+    let cut = is_cut.clone();
+    let messages = messages.take_until(draining.map(move |()| cut.store(true, Relaxed))).boxed();
+    let runs = stream::try_unfold(
+        (call, messages, Boundaries::default()),
+        |(call, mut messages, mut boundaries)| async move {
+            let Some(bytes) = messages.try_next().await? else { return Ok::<_, Status>(None) };
+            let (charge, outline, own) = (call.charge.take(), proto::outline(&bytes), call.clone());
+            let next = match outline {
+                Ok(outline) => Ok((admit(&call, &outline, bytes, &mut boundaries).await, outline)),
+                Err(error) => Err(error),
+            };
+            // A message that cannot be read ends the stream only in its turn, after the answers before it.
+            let run = async move {
+                let (admitted, outline) = next?;
+                run_in_stream(own, outline, admitted, charge).await
+            };
+            Ok(Some((run.map(|answer| answer.map_err(|error| grpc_status(&error))), (call, messages, boundaries))))
+        },
+    );
+    // The status OK would tell the client that all its requests were answered.
+    let last = stream::poll_fn(move |_| {
+        Poll::Ready(is_cut.swap(false, Relaxed).then(|| Err(Status::unavailable("the server is stopping"))))
+    });
+    runs.try_buffered(STREAM_WINDOW).chain(last).boxed()
 }
 
 /// Charges a stream's bytes to the budget as they come. It may be silent between messages, but not in the middle of one.

@@ -20,6 +20,8 @@ use crate::settings::Count;
 pub(super) const MOST_ITEMS: usize = 4096;
 /// The most bytes of an id.
 pub(super) const LONGEST_ID: usize = 1024;
+/// The most classes of an output, over all its rows. Each is a string of its own.
+const MOST_CLASSES: usize = 1 << 18;
 /// The most positions that a sequence may append, unless the settings say otherwise.
 const LONGEST_SEQUENCE: usize = 32_768;
 
@@ -94,6 +96,10 @@ fn no_such(role: &str, name: &str, ports: &[Port]) -> crate::Error {
     invalid(format_args!("the model has no {role} {name:?}; it has {names:?}"))
 }
 
+fn no_tensor(name: &str) -> crate::Error {
+    invalid(format_args!("the output `{name}` is a sequence or a map, and only tensors can be served"))
+}
+
 fn check_once<'a>(role: &str, mut names: impl Iterator<Item = &'a String>) -> Result<()> {
     let mut seen = std::collections::HashSet::new();
     names
@@ -116,11 +122,17 @@ impl Request {
             }
         }
         if let Some(wanted) = self.outputs.iter().find(|wanted| signature.output(&wanted.name).is_none()) {
+            if signature.unserved.contains(&wanted.name) {
+                return Err(no_tensor(&wanted.name));
+            }
             return Err(no_such("output", &wanted.name, &signature.outputs));
         }
         check_once("input", self.inputs.iter().map(|(name, _)| name))?;
         check_once("output", self.outputs.iter().map(|wanted| &wanted.name))?;
         if self.outputs.is_empty() {
+            if let ([], [name, ..]) = (&signature.outputs[..], &signature.unserved[..]) {
+                return Err(no_tensor(name));
+            }
             let whole = |port: &Port| Wanted { name: port.name.clone(), classes: 0, is_binary: None };
             self.outputs = signature.outputs.iter().map(whole).collect();
         }
@@ -187,12 +199,29 @@ fn classify(tensor: &Tensor, classes: usize) -> Result<Tensor> {
     let Some((&width, rows)) = tensor.shape().split_last().filter(|(width, _)| is_float && **width > 0) else {
         return Err(bad("classification", "the output must have floats along its last axis"));
     };
-    let (scores, classes, mut best) = (floats(tensor)?, classes.min(width), Vec::new());
-    best.try_reserve_exact(scores.len() / width * classes)?;
+    let classes = classes.min(width);
+    let count = tensor.len() / width * classes;
+    if count > MOST_CLASSES {
+        return Err(bad(
+            "classification",
+            format_args!("it asks for {count} classes over all rows, expected up to {MOST_CLASSES}"),
+        ));
+    }
+    let (scores, mut best, mut top) = (floats(tensor)?, Vec::new(), Vec::new());
+    best.try_reserve_exact(count)?;
+    top.try_reserve_exact(2 * classes.min(count))?;
     for row in scores.chunks(width) {
-        let mut order: Vec<_> = (0..width).collect();
-        order.sort_by(|&a, &b| row[b].total_cmp(&row[a]));
-        best.extend(order[..classes].iter().map(|&index| format!("{:.6}:{index}", row[index])));
+        let by_score = |a: &usize, b: &usize| row[*b].total_cmp(&row[*a]).then(a.cmp(b));
+        for index in 0..width {
+            // The lower half goes whenever the list is full, so that its memory does not grow with the width.
+            if top.len() == 2 * classes {
+                top.select_nth_unstable_by(classes, by_score);
+                top.truncate(classes);
+            }
+            top.push(index);
+        }
+        top.sort_unstable_by(by_score);
+        best.extend(top.drain(..).take(classes).map(|index| format!("{:.6}:{index}", row[index])));
     }
     Ok(Tensor::new([rows, &[classes]].concat(), best)?)
 }

@@ -1,5 +1,7 @@
 //! The protocol's routes over HTTP.
 
+use std::fmt;
+use std::marker::PhantomData;
 use std::sync::Arc;
 
 use axum::body::Bytes;
@@ -10,13 +12,14 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Json, Router};
 use ringmail::Tensor;
-use serde::Deserialize;
+use serde::de::{self, SeqAccess, Visitor};
+use serde::{Deserialize, Deserializer};
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
 use super::config::{self, VERSION};
 use super::infer::{self, Answer, LONGEST_ID, MOST_ITEMS, Request, Wanted, refuse_shared_memory};
-use super::types::{Header, name_of};
+use super::types::{Header, MOST_AXES, name_of};
 use super::{binary, control, json};
 use crate::compute::LIGHT_DATA;
 use crate::error::{Kind, Result, invalid};
@@ -130,20 +133,52 @@ fn weight(json: usize, copied: usize) -> usize {
     json + copied / 16
 }
 
+/// A list that is refused as soon as it is too long, since its items take many times the memory of their JSON.
+struct Short<T, const MOST: usize>(Vec<T>);
+
+impl<'de, T: Deserialize<'de>, const MOST: usize> Deserialize<'de> for Short<T, MOST> {
+    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
+        from.deserialize_seq(ShortVisitor(PhantomData))
+    }
+}
+
+struct ShortVisitor<T, const MOST: usize>(PhantomData<T>);
+
+impl<'de, T: Deserialize<'de>, const MOST: usize> Visitor<'de> for ShortVisitor<T, MOST> {
+    type Value = Short<T, MOST>;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("a list")
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<Self::Value, A::Error> {
+        let mut all = Vec::new();
+        while let Some(item) = items.next_element()? {
+            if all.len() == MOST {
+                return Err(de::Error::custom(format_args!(
+                    "expected up to {MOST_ITEMS} inputs and outputs, and shapes of up to {MOST_AXES} axes"
+                )));
+            }
+            all.push(item);
+        }
+        Ok(Short(all))
+    }
+}
+
 #[derive(Deserialize)]
 struct Body<'a> {
     id: Option<String>,
     #[serde(borrow)]
     parameters: Option<&'a RawValue>,
-    inputs: Vec<Input<'a>>,
-    outputs: Option<Vec<Output<'a>>>,
+    inputs: Short<Input<'a>, MOST_ITEMS>,
+    outputs: Option<Short<Output<'a>, MOST_ITEMS>>,
 }
 
 #[derive(Deserialize)]
 struct Input<'a> {
     name: String,
     datatype: String,
-    shape: Vec<i64>,
+    shape: Short<i64, MOST_AXES>,
     #[serde(borrow)]
     parameters: Option<&'a RawValue>,
     data: Option<&'a RawValue>,
@@ -163,7 +198,7 @@ fn nested(json: Option<&RawValue>) -> Result<Parameters> {
 impl Input<'_> {
     /// Takes its bytes, if it has any, off the front of `binary`.
     fn read(&self, binary: &mut &[u8]) -> Result<Tensor> {
-        let (header, mut parameters) = (Header::new(&self.datatype, &self.shape)?, nested(self.parameters)?);
+        let (header, mut parameters) = (Header::new(&self.datatype, &self.shape.0)?, nested(self.parameters)?);
         refuse_shared_memory(&parameters)?;
         match (parameters.take::<usize>("binary_data_size")?, self.data) {
             (None, Some(data)) => json::read(&header, data),
@@ -180,12 +215,10 @@ impl Input<'_> {
 
 /// Also gives the request's id.
 pub(super) fn read_request(json: &[u8], mut binary: &[u8]) -> Result<(Option<String>, Request)> {
-    let Body { id, parameters, inputs, outputs } = serde_json::from_slice(json)?;
-    let outputs = outputs.unwrap_or_default();
-    if inputs.len().max(outputs.len()) > MOST_ITEMS || id.as_ref().is_some_and(|id| id.len() > LONGEST_ID) {
-        return Err(invalid(format_args!(
-            "expected up to {MOST_ITEMS} inputs and outputs, and an id of up to {LONGEST_ID} bytes"
-        )));
+    let Body { id, parameters, inputs: Short(inputs), outputs } = serde_json::from_slice(json)?;
+    let outputs = outputs.map_or(Vec::new(), |Short(outputs)| outputs);
+    if id.as_ref().is_some_and(|id| id.len() > LONGEST_ID) {
+        return Err(invalid(format_args!("expected an id of up to {LONGEST_ID} bytes")));
     }
     let read = |input: Input<'_>| match input.read(&mut binary) {
         Ok(tensor) => Ok((input.name, tensor)),

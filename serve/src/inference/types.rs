@@ -4,7 +4,7 @@ use ringmail::DType;
 
 use crate::error::{Result, invalid};
 
-const MOST_AXES: usize = 32;
+pub(super) const MOST_AXES: usize = 32;
 
 /// Each type with its name in the protocol. In a model's config it has the number of its place here, from 1.
 const TYPES: [(DType, &str); 14] = [

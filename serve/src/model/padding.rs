@@ -45,12 +45,17 @@ pub(super) fn feed<'a>(mut run: Run<'a>, inputs: &[Port], ids: &[u32], types: &[
 
 /// The elements of a tensor of any type of floats.
 pub(crate) fn floats(tensor: &Tensor) -> Result<std::borrow::Cow<'_, [f32]>> {
-    Ok(match tensor.dtype() {
-        DType::F16 => tensor.as_slice::<ringmail::f16>()?.iter().map(|value| value.to_f32()).collect(),
-        DType::BF16 => tensor.as_slice::<ringmail::bf16>()?.iter().map(|value| value.to_f32()).collect(),
-        DType::F64 => tensor.as_slice::<f64>()?.iter().map(|&value| value as f32).collect(),
-        _ => tensor.as_slice::<f32>()?.into(),
-    })
+    let mut all = Vec::new();
+    if tensor.dtype() != DType::F32 {
+        all.try_reserve_exact(tensor.len())?;
+    }
+    match tensor.dtype() {
+        DType::F16 => all.extend(tensor.as_slice::<ringmail::f16>()?.iter().map(|value| value.to_f32())),
+        DType::BF16 => all.extend(tensor.as_slice::<ringmail::bf16>()?.iter().map(|value| value.to_f32())),
+        DType::F64 => all.extend(tensor.as_slice::<f64>()?.iter().map(|&value| value as f32)),
+        _ => return Ok(tensor.as_slice::<f32>()?.into()),
+    }
+    Ok(all.into())
 }
 
 pub(super) struct Padding {

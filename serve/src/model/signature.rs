@@ -1,6 +1,6 @@
 //! What a model takes and gives.
 
-use ringmail::{BlobInfo, DType, Dimension, Graph, Net};
+use ringmail::{BlobInfo, DType, Dimension, Graph, Net, ValueKind};
 
 use crate::settings::StateSettings;
 
@@ -16,6 +16,8 @@ pub(crate) struct Port {
 pub(crate) struct Signature {
     pub inputs: Vec<Port>,
     pub outputs: Vec<Port>,
+    /// The outputs that are sequences or maps, which the protocol has no form for.
+    pub unserved: Vec<String>,
 }
 
 impl Port {
@@ -48,6 +50,11 @@ impl Signature {
         Signature {
             inputs: graph.declared_inputs().map(Port::of).collect(),
             outputs: graph.declared_outputs().map(Port::of).collect(),
+            unserved: graph
+                .declared_outputs()
+                .filter(|blob| !matches!(blob.kind(), ValueKind::Tensor))
+                .map(|blob| blob.name().into())
+                .collect(),
         }
     }
 
@@ -55,7 +62,7 @@ impl Signature {
     pub(super) fn of_decoder() -> Signature {
         let text =
             |name: &str| Port { name: name.into(), dtype: Some(DType::String), shape: Some(vec![Dimension::Fixed(1)]) };
-        Signature { inputs: vec![text("text_input")], outputs: vec![text("text_output")] }
+        Signature { inputs: vec![text("text_input")], outputs: vec![text("text_output")], unserved: Vec::new() }
     }
 
     /// The ports that a client deals with, in the file's order. That leaves out weights and state, and adds any that the
@@ -77,7 +84,10 @@ impl Signature {
             inputs: ports(self.inputs, net.input_names(), |name| {
                 is_given(name) && state.iter().all(|it| it.input != *name)
             }),
-            outputs: ports(self.outputs, net.output_names(), |name| state.iter().all(|it| it.output != *name)),
+            outputs: ports(self.outputs, net.output_names(), |name| {
+                !self.unserved.contains(name) && state.iter().all(|it| it.output != *name)
+            }),
+            unserved: self.unserved,
         }
     }
 

@@ -1,7 +1,11 @@
 //! The Open Inference Protocol over gRPC. Messages are written here field by field, apart from the server's own structs.
 
-use axum::body::{Body, to_bytes};
+use std::future::poll_fn;
+use std::pin::Pin;
+
+use axum::body::Body;
 use futures_util::{StreamExt, stream};
+use http_body::Body as _;
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use prost::Message;
 use tokio::net::TcpStream;
@@ -39,26 +43,35 @@ fn framed(message: &[u8]) -> Vec<u8> {
     [&[0][..], &(message.len() as u32).to_be_bytes(), message].concat()
 }
 
-/// The messages of the answer, or the status and the message of a call that fails before it has any.
+/// The messages of the answer, or the status and the message of a call that fails, with how many it had.
 async fn call(client: &Client, method: &str, body: impl Into<Body>) -> Result<Vec<Vec<u8>>, String> {
     let uri = format!("http://{}/inference.GRPCInferenceService/{method}", client.address);
     let request = client.with("content-type", "application/grpc").request("POST", &uri, body.into());
     let stream = TokioIo::new(TcpStream::connect(client.address).await.unwrap());
     let (mut sender, connection) = hyper::client::conn::http2::handshake(TokioExecutor::new(), stream).await.unwrap();
     tokio::spawn(connection);
-    let (head, body) = soon(sender.send_request(request)).await.unwrap().into_parts();
+    let (head, mut body) = soon(sender.send_request(request)).await.unwrap().into_parts();
     if let Some(status) = head.headers.get("grpc-status") {
         let message = head.headers["grpc-message"].to_str().unwrap().replace("%20", " ");
         return Err(format!("{}: {message}", status.to_str().unwrap()));
     }
-    let (body, mut messages) = (soon(to_bytes(Body::new(body), usize::MAX)).await.unwrap(), Vec::new());
-    let mut rest = &body[..];
+    let (mut bytes, mut messages, mut trailers) = (Vec::new(), Vec::new(), None);
+    while let Some(frame) = soon(poll_fn(|cx| Pin::new(&mut body).poll_frame(cx))).await {
+        match frame.unwrap().into_data() {
+            Ok(data) => bytes.extend(data),
+            Err(frame) => trailers = frame.into_trailers().ok(),
+        }
+    }
+    let mut rest = &bytes[..];
     while let Some(([_, len @ ..], after)) = rest.split_first_chunk::<5>() {
         let message;
         (message, rest) = after.split_at(u32::from_be_bytes(*len) as usize);
         messages.push(message.to_vec());
     }
-    Ok(messages)
+    match trailers.unwrap()["grpc-status"].to_str().unwrap() {
+        "0" => Ok(messages),
+        status => Err(format!("{status}: after {} messages", messages.len())),
+    }
 }
 
 fn held(shape: u8, raw: &[u8]) -> Vec<u8> {
@@ -94,19 +107,46 @@ async fn a_call_gets_its_answer_or_a_status_that_says_why_not() {
     }
 }
 
+fn chunk(level: f32, starts: bool, ends: bool) -> Vec<u8> {
+    let parameter = |name: &str, value: [u8; 2]| field(4, [field(1, name), field(2, value)].concat());
+    let parameters = [
+        parameter("sequence_id", [2 << 3, 5]),
+        parameter("sequence_start", [1 << 3, starts.into()]),
+        parameter("sequence_end", [1 << 3, ends.into()]),
+    ];
+    let samples = input("input", "FP32", &[1, 2], field(6, level.to_le_bytes().repeat(2)));
+    let rate = input("sr", "INT64", &[], field(3, [0x80, 0x7d]));
+    framed(&[field(1, "vad"), parameters.concat(), samples, rate].concat())
+}
+
+#[tokio::test]
+async fn a_chunk_right_behind_the_end_of_its_sequence_is_refused() {
+    let rig = Rig::start(VAD).await;
+    let flags = [(true, false), (false, true), (false, false), (true, false), (false, false)];
+    let answers = call(&rig, "ModelStreamInfer", flags.map(|(starts, ends)| chunk(0.5, starts, ends)).concat()).await;
+    let is_refused = |bytes: &Vec<u8>| !Streamed::decode(&bytes[..]).unwrap().error.is_empty();
+    assert_eq!(Vec::from_iter(answers.unwrap().iter().map(is_refused)), [false, false, true, false, false]);
+}
+
+#[tokio::test]
+async fn a_stream_may_have_a_long_backlog_of_small_messages() {
+    let rig = Rig::start(HELD).await;
+    let (client, (sent, all_sent)) = (rig.client.clone(), tokio::sync::oneshot::channel());
+    let messages = stream::repeat(framed(&held(1, &[0; 4]))).take(5000);
+    let last = stream::once(async move { sent.send(()).map(|()| framed(&held(1, &[0; 4]))).unwrap() });
+    let body = Body::from_stream(messages.chain(last).map(Ok::<_, std::convert::Infallible>));
+    let answers = tokio::spawn(async move { call(&client, "ModelStreamInfer", body).await });
+    soon(all_sent).await.unwrap();
+    rig.release(5001);
+    assert_eq!(answers.await.unwrap().unwrap().len(), 5001);
+}
+
 #[tokio::test]
 async fn a_stream_keeps_its_sequence_in_order_and_goes_on_after_an_error() {
-    let rig = Rig::start(VAD).await;
+    // The stream has more requests in hand than the model has places.
+    let rig = Rig::start(&format!("{VAD}max_requests = 3")).await;
     let levels: Vec<_> = (0..100).map(|step| (step as f32).sin()).collect();
-    let request = |index: usize| {
-        let parameter = |name: &str, value: [u8; 2]| field(4, [field(1, name), field(2, value)].concat());
-        let parameters =
-            [parameter("sequence_id", [2 << 3, 5]), parameter("sequence_start", [1 << 3, (index == 0).into()])];
-        let samples = input("input", "FP32", &[1, 2], field(6, levels[index].to_le_bytes().repeat(2)));
-        let rate = input("sr", "INT64", &[], field(3, [0x80, 0x7d]));
-        framed(&[field(1, "vad"), parameters.concat(), samples, rate].concat())
-    };
-    let mut requests: Vec<_> = (0..levels.len()).map(request).collect();
+    let mut requests: Vec<_> = (0..levels.len()).map(|index| chunk(levels[index], index == 0, false)).collect();
     requests.insert(50, framed(&[field(1, "other"), field(3, "lost")].concat()));
     let answers = call(&rig, "ModelStreamInfer", requests.concat()).await.unwrap();
     let mut answers: Vec<_> = answers.iter().map(|bytes| Streamed::decode(&bytes[..]).unwrap()).collect();
@@ -125,6 +165,6 @@ async fn a_stream_that_is_open_does_not_hold_up_a_stop() {
     until(async || rig.engine.runs_in_flight() == 1).await;
     rig.stop();
     rig.release(1);
-    assert_eq!(answers.await.unwrap().unwrap().len(), 1);
+    assert_eq!(answers.await.unwrap().unwrap_err(), "14: after 1 messages");
     rig.stopped().await;
 }

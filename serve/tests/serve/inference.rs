@@ -183,3 +183,45 @@ async fn sequences_are_limited_in_number_and_in_idle_time() {
     until(async || rig.metric(r#"ringmail_sequences{model="vad"}"#).await == 0.0).await;
     step(&rig, json!(1), 0.5, &[]).await.refused(400, "idle");
 }
+
+#[tokio::test]
+async fn a_start_that_fails_leaves_the_open_sequence_with_its_id() {
+    let rig = Rig::start(VAD).await;
+    let mut given = step(&rig, json!(1), 0.5, &["start"]).await.output();
+    let failed_start = json!({"inputs": [], "parameters": {"sequence_id": 1, "sequence_start": true}});
+    assert_eq!(rig.post("/v2/models/vad/infer", failed_start).await.status, 400);
+    given.extend(step(&rig, json!(1), 0.25, &[]).await.output());
+    assert_close(&given, &steps(&rig, &[0.5, 0.25]));
+}
+
+#[tokio::test]
+async fn lists_and_classes_are_limited() {
+    let (rig, path) = (Rig::start(HELD).await, "/v2/models/held/infer");
+    rig.post(path, json!({"inputs": [tensor("x", "FP32", json!(vec![1; 33]), json!([0]))]}))
+        .await
+        .refused(400, "32 axes");
+    rig.post(path, json!({"inputs": [], "outputs": vec![json!({"name": "y"}); 4097]}))
+        .await
+        .refused(400, "4096 inputs");
+    let classify = |scores: Vec<u8>, classes: usize| {
+        let outputs = json!([{"name": "y", "parameters": {"classification": classes}}]);
+        json!({"inputs": [tensor("x", "FP32", json!([scores.len()]), json!(scores))], "outputs": outputs})
+    };
+    rig.release(2);
+    let best = rig.post(path, classify(vec![1, 7, 2, 3, 7, 0, 9, 4, 7], 2)).await.json();
+    assert_eq!(best["outputs"][0]["data"], json!(["9.000000:6", "7.000000:1"]));
+    rig.post(path, classify(vec![0; 300_000], 300_000)).await.refused(400, "300000 classes");
+}
+
+#[tokio::test]
+async fn an_output_that_is_no_tensor_is_left_out_and_refused_by_name() {
+    let rig = Rig::start("models.m.path = '$DATA/onnx/logistic/model.onnx'").await;
+    let metadata = rig.get("/v2/models/m").await.json();
+    assert!(!metadata["outputs"].to_string().contains("output_probability"), "{metadata}");
+    let (input, path) = (&metadata["inputs"][0], "/v2/models/m/infer");
+    let width = input["shape"][1].as_u64().unwrap() as usize;
+    let inputs = [tensor(input["name"].as_str().unwrap(), "FP32", json!([1, width]), json!(vec![0; width]))];
+    assert_eq!(rig.post(path, json!({"inputs": inputs})).await.json()["outputs"][0]["name"], "output_label");
+    let request = json!({"inputs": inputs, "outputs": [{"name": "output_probability"}]});
+    rig.post(path, request).await.refused(400, "only tensors");
+}
