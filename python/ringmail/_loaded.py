@@ -22,6 +22,9 @@ class Loaded:
         """Takes the weights from this net, even from a parent's, as the file may be gone and they may have been swapped."""
         return Loaded(self.engine, self.graph.with_weights_of(self.net), options)
 
+    def nets(self) -> list[_native.Net]:
+        return [self.net, *self._variants.copy().values()]
+
     def net_for(self, given: KeysView[str], wanted: Sequence[str] | None) -> _native.Net:
         """A run that lacks an input, or gives one that has a default, gets a net of its own on the same weights."""
         inputs = outputs = None

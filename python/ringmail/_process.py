@@ -1,6 +1,7 @@
 """What belongs to one process. A forked child has none of its parent's threads, and so starts afresh."""
 
 import itertools
+import logging
 import os
 import threading
 from collections.abc import Sequence
@@ -57,10 +58,14 @@ class Process:
             future = self._futures.get(key)
             if future is None or not future.set_running_or_notify_cancel():
                 continue
-            if isinstance(answer, BaseException):
-                future.set_exception(answer)
-            else:
-                future.set_result(answer)
+            try:
+                if isinstance(answer, BaseException):
+                    future.set_exception(answer)
+                else:
+                    future.set_result(answer)
+            except BaseException:
+                # A future lets through what is no `Exception`, such as `SystemExit`. Other runs still need this thread.
+                logging.getLogger("ringmail").exception("the callback of a run raised an exception")
 
 
 current = Process()

@@ -171,7 +171,8 @@ class InferenceSession:
         return Plan(*self._here().net.plan())
 
     def stats(self) -> Stats:
-        return Stats(*self._here().net.stats())
+        counts = zip(*(net.stats() for net in self._here().nets()), strict=True)
+        return Stats(*map(sum, counts))
 
     def end_profiling(self) -> str:
         """Writes the trace that `enable_profiling` began, and returns its path. That is empty if there is none."""

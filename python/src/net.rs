@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 
+use numpy::PyUntypedArray;
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
@@ -120,7 +121,10 @@ impl Net {
     fn swap(&self, py: Python<'_>, weights: HashMap<String, Bound<'_, PyAny>>) -> PyResult<()> {
         let mut swap = self.net.workspace().swap();
         for (name, weight) in &weights {
-            swap = swap.set(name, to_tensor(weight, None, Sharing::Copy).map_err(|cause| about(py, name, cause))?);
+            // Reading a packed weight makes it again, so the type is looked up only for what has none of its own.
+            let own_type = || self.net.workspace().tensor(name).ok().map(|old| old.dtype());
+            let dtype = if weight.is_instance_of::<PyUntypedArray>() { None } else { py.detach(own_type) };
+            swap = swap.set(name, to_tensor(weight, dtype, Sharing::Copy).map_err(|cause| about(py, name, cause))?);
         }
         py.detach(|| swap.wait()).map_err(raise)
     }

@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 import ringmail
 from ringmail import errors
-from small_models import COUNT, DATA, DOUBLE, FOR_EVER, ROOT, as_lists, floats
+from small_models import COUNT, DATA, DOUBLE, FOR_EVER, ROOT, TWO_HEADS, as_lists, floats
 
 PATIENCE = 60
 CUDA, CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
@@ -97,6 +97,27 @@ class Serving(unittest.TestCase):
         self.assertEqual((as_lists(outputs), data, error), ([[2]], "mine", ""))
         session.run_async(None, {}, lambda *call: calls.put(call), None)
         self.assertIn("`x` is missing", calls.get(timeout=PATIENCE)[2])
+
+    def test_answers_still_come_after_a_callback_exits(self) -> None:
+        session = ringmail.InferenceSession(COUNT)
+        options = ringmail.RunOptions(timeout=PATIENCE)
+        with self.assertLogs("ringmail") as logs:
+            session.run_async(None, FOR_EVER, lambda *_: sys.exit(), None, options)
+            options.terminate = True
+            wait_until(lambda: bool(logs.records))
+        self.assertEqual(as_lists(session.submit(None, {"turns": 2}).result(PATIENCE)), [2])
+
+    def test_a_list_gets_the_type_of_the_weight_that_it_replaces(self) -> None:
+        session = ringmail.InferenceSession(DOUBLE)
+        session.swap_weights({"w": [3]})
+        self.assertEqual(as_lists(session.run(None, {"x": floats(2)})), [[6]])
+        self.assertRaises(errors.Error, session.swap_weights, {"absent": [3]})
+
+    def test_stats_count_the_runs_of_one_head(self) -> None:
+        session = ringmail.InferenceSession(TWO_HEADS)
+        session.run(None, {"x": floats(1), "z": floats(1)})
+        session.run(["y"], {"x": floats(1)})
+        self.assertEqual(session.stats().succeeded, 2)
 
     def test_providers_choose_among_simulated_gpus(self) -> None:
         engine = ringmail.Engine(simulate_gpus=2)
