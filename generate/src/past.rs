@@ -68,10 +68,10 @@ impl Progress {
         self.reservation.adopt(reservation, read);
     }
 
-    /// Forgets what it has read, and has to be admitted anew.
+    /// Forgets what it has read. It keeps its reservation, so that it need not wait behind streams that came later.
     pub fn start_again(&mut self) {
-        (self.is_spare, self.step) = (true, None);
-        self.give_way();
+        self.session.reset();
+        (self.read, self.step) = (0, None);
     }
 
     /// Gives up its pages, if they are spare.

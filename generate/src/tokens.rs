@@ -57,6 +57,7 @@ pub struct Tokens {
     options: Options,
     /// The prompt and the new tokens.
     history: Vec<u32>,
+    /// How often the work for the next token has failed.
     failures: usize,
     /// How many more it may give.
     left: usize,
@@ -117,6 +118,7 @@ impl Tokens {
             let outcome = ready!(self.work.get_or_insert_with(|| self.reader.clone().read(1).boxed()).poll_unpin(cx));
             self.work = None;
             if !outcome.as_ref().is_err_and(|error| self.resume_elsewhere(error)) {
+                self.failures = 0;
                 return Poll::Ready(self.choose(outcome?.tensor(NEXT)?.as_slice()?));
             }
         }
@@ -127,11 +129,12 @@ impl Tokens {
         let (net, is_fault) =
             (&self.reader.shared.net, matches!(error.kind(), ErrorKind::DeviceLost | ErrorKind::OutOfMemory));
         self.failures += 1;
-        let resumes = is_fault && self.failures < net.replicas().len() && net.health() != Health::Down;
+        let has_other = self.failures < net.replicas().len() && net.health() != Health::Down;
+        // The others have only the new weights, and one text must not come from two models.
+        let resumes = is_fault && has_other && !self.reader.past.lock().session.has_old_weights();
         if resumes {
             self.reader.past.lock().start_again();
-            let options = self.options.clone().max_tokens(self.left);
-            self.work = Some(self.reader.clone().read_prompt(self.history.clone(), &options).boxed());
+            self.work = Some(self.reader.clone().read_admitted(self.history.clone(), self.options.chunk_len).boxed());
         }
         resumes
     }

@@ -215,6 +215,24 @@ fn as_long_as_told() -> Graph {
 }
 
 #[test]
+fn batches_on_a_gpu_keep_most_of_their_capacity_under_overload() {
+    for (rows, gap) in [(2, 2), (4, 2), (2, 5), (8, 1)] {
+        let engine = simulation(1).op_cost("Relu", ms(WORK_MS as u64)).build().unwrap();
+        let mut g = Graph::new();
+        g.op("Relu").input("x").on(gpu(0)).output("y");
+        let net = engine.load(g).batching(Batching::new(rows, ms(rows as u64 * gap))).wait().unwrap();
+        let ask = |_| {
+            engine.block_on(engine.sleep(ms(gap)));
+            park(net.run().input("x", floats(&[1.0])).deadline(DEADLINE))
+        };
+        let runs: Vec<_> = (0..SPAN.as_millis() as u64 / gap).map(ask).collect();
+        let successes = runs.into_iter().filter_map(|run| finish(&engine, run).ok()).count();
+        let share = successes as f64 / (rows as f64 * (SPAN + DEADLINE).div_duration_f64(ms(WORK_MS as u64)));
+        assert!(share > 0.75, "{share:.2} with {rows} rows and a request each {gap} ms");
+    }
+}
+
+#[test]
 fn runs_that_become_slower_under_overload_soon_succeed_again() {
     let engine = simulation(0).workers(2).build().unwrap();
     let net = engine.load(as_long_as_told()).wait().unwrap();

@@ -252,9 +252,11 @@ impl RunTiming {
         if let Some(answered) = waits.answered {
             past.after_waits.note(now.saturating_sub(answered), false);
         }
+        // A miss among others in the window is the window's to mend. One alone there began too late.
+        let was_alone = is_last && successes + misses == 1;
         if has_succeeded {
-            past.timings.entry(self.class).or_default().note(time, is_last && successes + misses == 1);
-        } else if is_missed && window.is_none() && self.due.is_some_and(|due| began < due.at) {
+            past.timings.entry(self.class).or_default().note(time, was_alone);
+        } else if is_missed && (window.is_none() || was_alone) && self.due.is_some_and(|due| began < due.at) {
             past.timings.entry(self.class).or_default().note_miss(time);
         }
         let least = past.timings.get(&self.class).map_or(Duration::ZERO, |timings| timings.least);

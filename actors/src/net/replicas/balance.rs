@@ -151,7 +151,12 @@ impl Balance {
     pub fn for_session(&self, sessions: impl Fn(usize) -> Option<usize>) -> Option<usize> {
         let sessions: Vec<_> = (0..self.probes.len()).map(sessions).collect();
         let (state, now) = (self.state.lock(), self.services.clock().now());
-        let (_, candidates) = self.candidates(&state, now, |replica| sessions[replica].is_some());
+        let (_, mut candidates) = self.candidates(&state, now, |replica| sessions[replica].is_some());
+        // A plain run can find out whether a replica has recovered, as it can move and a session cannot.
+        let is_sound = |replica: &usize| state.records[*replica].trouble.is_none();
+        if candidates.iter().any(is_sound) {
+            candidates.retain(is_sound);
+        }
         let load = |&replica: &usize| {
             let time = state.records[replica].pace.alone().unwrap_or(state.quickest());
             time * (sessions[replica].unwrap_or(0) + 1) as f64
