@@ -1,7 +1,7 @@
 """Renders pages, and has the `ocr` example and RapidOCR on ONNX Runtime read them, with 8 in flight.
 
-    pip install rapidocr-onnxruntime pillow
-    python benches/ocr.py FONT.ttf...
+pip install rapidocr-onnxruntime pillow
+python benches/ocr.py FONT.ttf...
 """
 
 import argparse
@@ -79,7 +79,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         pages = [Path(folder, f"{number}.png") for number in range(args.pages)]
         printed = [render(page, args.fonts, seed) for seed, page in enumerate(pages)]
-        contestants = {
+        contestants: dict[str, Callable[[], Turn]] = {
             "RapidOCR, one page at a time on all cores": peer(pages, 1, THREADS),
             "RapidOCR, a page for each core": peer(pages, THREADS, 1),
             "RapidOCR, 8 pages in flight": peer(pages, 8, 1),

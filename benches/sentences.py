@@ -18,7 +18,6 @@ from pathlib import Path
 import numpy as np
 import onnxruntime  # type: ignore[import-untyped]
 from numpy.typing import NDArray
-
 from racing import THREADS, built, figure, print_table
 
 Ids = NDArray[np.int64]
@@ -79,11 +78,11 @@ def main() -> None:
             printed = subprocess.check_output([program, args.model, asked, answered, str(tokens)])
             return float(json.loads(printed)["median_us"]) / 1e6
 
-        contestants = {
+        contestants: dict[str, Callable[[], float]] = {
             "ONNX Runtime, batches of 32 in order of arrival": peer(args.model, sentences, 32, 1),
             "ONNX Runtime, single sentences, a caller for each core": peer(args.model, sentences, 1, THREADS),
             "ONNX Runtime, batches of 32 sorted by length": peer(args.model, by_length, 32, 1),
-            "ONNX Runtime, batches of 8 sorted by length, a caller for each core": peer(args.model, by_length, 8, THREADS),
+            "ONNX Runtime, batches of 8 sorted by length, a caller a core": peer(args.model, by_length, 8, THREADS),
             "ringmail, single sentences": lambda: ours(0),
             "ringmail, batched": lambda: ours(args.tokens),
         }

@@ -82,8 +82,7 @@ impl Reader {
     /// Gives the outputs for the last token of the prompt. The stream counts among the readers from now, except while it waits.
     pub fn read_prompt(self, prompt: Vec<u32>, options: &Options) -> impl Future<Output = Result<Outputs>> + use<> {
         let limit = prompt.len().saturating_add(options.max_tokens.saturating_sub(1)).min(self.shared.context());
-        let (reading, chunk_len, may_wait) =
-            (self.shared.readers.clone(), options.chunk_len, !options.no_wait);
+        let (reading, chunk_len, may_wait) = (self.shared.readers.clone(), options.chunk_len, !options.no_wait);
         async move {
             if let Some(Offer::Read(start)) = self.shared.pasts.offer_for(&self.past, &prompt) {
                 self.past.lock().adopt(start);
@@ -110,8 +109,7 @@ impl Reader {
                     reading.get_or_insert_with(|| self.shared.readers.clone());
                     // Chunks of one length share a run, for which all other streams wait.
                     let readers = (Arc::strong_count(&self.shared.readers) - 1).next_power_of_two();
-                    let outputs =
-                        self.clone().read((chunk_len / readers).max(SHORTEST_SHARE).min(chunk_len)).await?;
+                    let outputs = self.clone().read((chunk_len / readers).max(SHORTEST_SHARE).min(chunk_len)).await?;
                     if self.past.lock().read == prompt.len() {
                         return Ok(outputs);
                     }
