@@ -184,12 +184,13 @@ impl LoadedNet {
             audited.get_or_init(|| start).calls.clone()
         });
         let started = Started::of(binding.loaded());
+        let calls = calls.filter(|_| binding.plan().calls_users_code());
         let root = Root {
             binding,
             number: (!self.is_init).then_some(params.number),
             priority: request.priority,
             parent: request.parent,
-            calls: calls.filter(|_| !self.is_leaf),
+            calls,
             timing: request.timing,
             callbacks: Mutex::new(request.callbacks),
             remote: assignment.map(|assignment| assignment.hooks),

@@ -53,7 +53,7 @@ pub struct LoadedNet {
     /// It is there if each run is to be compared with the sequential interpreter.
     audit: Option<Arc<Audit>>,
     is_init: bool,
-    /// Whether its runs call none of the user's code on this host's CPU, and so cannot wait for other runs.
+    /// Whether its runs call none of the user's code on this host's CPU and use no other host, and so cannot wait for other runs.
     is_leaf: bool,
     counters: Counters,
     runs: AtomicU64,
@@ -151,7 +151,7 @@ impl LoadedNet {
             forecast: Forecast::new(!plan.program.cpu_only || !plan.workers.is_empty()),
             audit: services.config().audit.then(|| runtime.audit().clone()),
             is_init,
-            is_leaf: observers.is_empty() && !plan.calls_users_code(),
+            is_leaf: observers.is_empty() && plan.links.is_none() && !plan.calls_users_code(),
             counters: Counters::default(),
             runs: AtomicU64::new(0),
             context,

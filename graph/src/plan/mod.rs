@@ -340,7 +340,9 @@ impl Plan {
     /// Whether runs call the user's own ops or callbacks on this host's CPU.
     pub fn calls_users_code(&self) -> bool {
         let has_own_op = |program: &Arc<Program>| {
-            let schemas = (0..).zip(&program.details).filter(|&(step, _)| program.device_of(step) == Device::CPU);
+            let is_op_here =
+                |step: u32| program.device_of(step) == Device::CPU && program.steps[step as usize].crossing().is_none();
+            let schemas = (0..).zip(&program.details).filter(|&(step, _)| is_op_here(step));
             schemas.filter_map(|(_, details)| details.schema.as_ref()).any(|schema| !schema.is_built_in())
         };
         !self.early_outputs.is_empty() || has_own_op(&self.program) || self.summary.bodies.iter().any(has_own_op)

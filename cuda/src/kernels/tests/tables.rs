@@ -97,10 +97,16 @@ fn bad_input_gets_the_cpu_message_without_a_position() {
     }
 }
 
-/// An infinite weight over padding gives NaN or nothing, depending on the method of convolution.
-fn has_wild_filter(case: &Case) -> bool {
-    let is_wild = |weights: &[f32]| weights.iter().any(|weight| !weight.is_finite());
-    case.op_type == "Conv" && case.inputs[1].as_slice().is_ok_and(is_wild)
+/// Whether an operand that is not finite leaves the answer open.
+fn has_wild_operand(case: &Case) -> bool {
+    let is_wild = |at: usize| case.inputs[at].as_slice::<f32>().is_ok_and(|all| all.iter().any(|it| !it.is_finite()));
+    match &*case.op_type {
+        // An infinite weight over padding gives NaN or nothing, depending on the method of convolution.
+        "Conv" => is_wild(1),
+        // A block that is rounded to 8 bits then has an infinite scale, which gives NaN or an infinity.
+        "MatMulNBits" => is_wild(0),
+        _ => false,
+    }
 }
 
 #[test]
@@ -110,7 +116,7 @@ fn damaged_cases_end_as_on_the_cpu() {
     }
     let (mut rng, mut differing) = (Pcg64Mcg::seed_from_u64(2), BTreeSet::new());
     for sound in cases().filter(|case| case.inputs.iter().all(|input| input.len() < 200)) {
-        for case in (0..100).map(|_| damaged(&sound, &mut rng)).filter(|case| !has_wild_filter(case)) {
+        for case in (0..100).map(|_| damaged(&sound, &mut rng)).filter(|case| !has_wild_operand(case)) {
             let outcome = exec::contain_panic(|| Ok(suits_gpu(&case).then(|| compare(&case))));
             differing.extend(outcome.err().map(|_| case.op_type));
         }

@@ -175,6 +175,10 @@ impl Op for InstanceNorm {
             return doubles::group_norm(cx, self.groups, self.epsilon);
         }
         let images = self.images(cx)?;
+        if cx.output_count() == 1 && cx.input(0)?.is_empty() {
+            // An empty input may have more images than there is memory for the moments of.
+            return map_first(cx, |_, _| Ok(()));
+        }
         let shape = Shape::from_slice(&[images.batch(), images.channels()]);
         let mut moments = cx.alloc(DType::F64, &[shape[0], shape[1], 2])?;
         let moments = moments.as_mut_slice::<f64>()?.as_chunks_mut::<2>().0;
